@@ -1,0 +1,34 @@
+"""An exact rate limiter with a lock-free compiled core."""
+
+try:
+    from fastlimit._core import Decision
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"fastlimit's compiled core is not in {__path__[0]}. If that is a checkout, run `make build` in it, "
+        "or start Python in another directory to use an installed copy."
+    ) from error
+
+from fastlimit.clock import ManualClock
+from fastlimit.errors import FastlimitError, StoreError
+from fastlimit.limiter import Limiter
+from fastlimit.memory import MemoryStore
+from fastlimit.policies import FixedWindow, LeakyBucket, Policy, SlidingLog, SlidingWindow, TokenBucket
+from fastlimit.rates import Rate
+from fastlimit.store import Stats
+
+__all__ = [
+    "Decision",
+    "FastlimitError",
+    "FixedWindow",
+    "LeakyBucket",
+    "Limiter",
+    "ManualClock",
+    "MemoryStore",
+    "Policy",
+    "Rate",
+    "SlidingLog",
+    "SlidingWindow",
+    "Stats",
+    "StoreError",
+    "TokenBucket",
+]

@@ -1,0 +1,84 @@
+"""The Limiter. Its hot verbs (allow, hit, peek and allow_many) are inherited from the core."""
+
+from typing import NoReturn
+
+from fastlimit._core import Decision, Gate, key_bytes
+from fastlimit.arguments import Cost, Key
+from fastlimit.clock import ManualClock
+from fastlimit.memory import MemoryStore
+from fastlimit.policies import Policy, check_update, gather
+from fastlimit.store import Stats, Store
+from fastlimit.urls import store_from_url
+
+_DEFAULT_STORE = MemoryStore()
+
+
+class Limiter(Gate):
+    """Holds each key to all of its policies. Safe from any thread, event loop or forked child.
+
+    Use `allow` for a quick yes or no, `hit` to learn what remains and when to retry, `peek` to ask without
+    consuming, and `allow_many` for a batch. A string stands for a SlidingLog of each rate in it.
+    """
+
+    __slots__ = ("__weakref__", "_clock", "_name", "_store")
+
+    def __init__(
+        self,
+        *policies: Policy | str,
+        name: str | None = None,
+        store: Store | str | None = None,
+        clock: ManualClock | None = None,
+    ) -> None:
+        if not isinstance(name, str | None):
+            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        if not isinstance(clock, ManualClock | None):
+            raise TypeError(f"clock must be a ManualClock, not {type(clock).__name__}")
+        if isinstance(store, str):
+            store = store_from_url(store)
+        if not isinstance(store, Store | None):
+            raise TypeError(f"store must be a store such as MemoryStore(), or a URL, not {type(store).__name__}")
+        self._bind((store or _DEFAULT_STORE)._open(gather(policies), name, clock))
+        self._name, self._store, self._clock = name, store, clock
+
+    @property
+    def policies(self) -> tuple[Policy, ...]:
+        """The policies in force."""
+        return self._ledger.policies
+
+    @property
+    def name(self) -> str | None:
+        return self._name
+
+    def settle(self, decision: Decision, cost: Cost) -> None:
+        """Correct an admitted hit to its real cost; 0 refunds it. Only a decision's first settling counts."""
+        costs = self._claim(decision, cost)
+        if costs is not None:
+            self._ledger.settle(decision, costs)
+
+    def reset(self, key: Key = "") -> None:
+        """Forget what one key has spent. Budgets with `per_key=False` keep their count."""
+        self._ledger.reset(key_bytes(key))
+
+    def clear(self) -> None:
+        """Forget everything."""
+        self._ledger.clear()
+
+    def update(self, *policies: Policy | str) -> None:
+        """Give the same kinds of policy new numbers. What keys have spent stays spent."""
+        new = gather(policies)
+        check_update(self.policies, new)
+        self._ledger.update(new)
+
+    def stats(self) -> Stats:
+        """How full the store is."""
+        return Stats(*self._ledger.stats())
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a limiter in this process's memory cannot be pickled or copied: a copy would count alone")
+
+    def __repr__(self) -> str:
+        named = [f"name={self._name!r}"] if self._name is not None else []
+        return f"Limiter({', '.join([*map(repr, self.policies), *named])})"
+
+
+Limiter._claim_methods()

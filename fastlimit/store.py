@@ -1,0 +1,54 @@
+"""What a limiter asks of its store. Arguments have been checked by the time that they get here."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple, Protocol
+
+from fastlimit._core import Batch, Decision, TableLedger
+from fastlimit.clock import ManualClock
+from fastlimit.policies import Policy
+
+
+class Stats(NamedTuple):
+    """How full a store is."""
+
+    keys: int
+    """Keys held, counting idle ones that have not been reclaimed yet."""
+    bytes: int
+    overflowed: int
+    """Decisions that found the store full."""
+
+
+class PythonLedger(Protocol):
+    """One limiter's state, kept by Python code. The core's TableLedger has the same verbs, but decides in C."""
+
+    @property
+    def policies(self) -> tuple[Policy, ...]: ...
+
+    def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int, /) -> Decision:
+        """Answer with `make_decision`. A leaky bucket whose delay is over `max_delay_ns` refuses for that long."""
+
+    def allow_many(self, batch: Batch, /) -> None:
+        """Decide `batch.requests()` in order, into `batch.answers`."""
+
+    def settle(self, decision: Decision, costs: tuple[int, ...], /) -> None:
+        """Called at most once for each admitted hit. `decision._ticket` is what `decide` left there."""
+
+    def reset(self, key: bytes, /) -> None: ...
+
+    def clear(self) -> None: ...
+
+    def update(self, policies: tuple[Policy, ...], /) -> None: ...
+
+    def stats(self) -> tuple[int, int, int]: ...
+
+
+Ledger = TableLedger | PythonLedger
+
+
+class Store(ABC):
+    """A place for state, with its settings. One store may serve many limiters, each with a ledger of its own."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger: ...

@@ -1,0 +1,30 @@
+"""Stores named by URL."""
+
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from fastlimit.memory import MemoryStore
+from fastlimit.store import Store
+
+_TABLE_OPTIONS: dict[str, Callable[[str], Any]] = {"max_bytes": int, "when_full": str}
+
+
+def store_from_url(url: str) -> Store:
+    # Errors never quote the URL, which may hold a password.
+    parts = urlsplit(url.strip())
+    if parts.scheme == "memory" and not parts.netloc and parts.path in ("", "/"):
+        return MemoryStore(**_options(parts.query, _TABLE_OPTIONS))
+    raise ValueError("a store's URL must be 'memory://', with any options as its query")
+
+
+def _options(query: str, parsers: dict[str, Callable[[str], Any]]) -> dict[str, Any]:
+    options = {}
+    for name, text in parse_qsl(query, keep_blank_values=True):
+        if name not in parsers:
+            raise ValueError(f"this store has no option {name!r}, only {', '.join(parsers)}")
+        try:
+            options[name] = parsers[name](text)
+        except ValueError:
+            raise ValueError(f"the store's {name} must be a number, not {text!r}") from None
+    return options

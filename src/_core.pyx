@@ -1,0 +1,14 @@
+"""The compiled core. The .pxd files beside this one are its nogil parts; the .pxi files are what Python sees."""
+
+cimport system
+
+if system.count_forks() != 0:
+    raise MemoryError("could not register a fork handler")
+
+include "clock.pxi"
+include "arguments.pxi"
+include "decision.pxi"
+include "batch.pxi"
+include "era.pxi"
+include "ledger.pxi"
+include "gate.pxi"

@@ -1,0 +1,136 @@
+"""What a shard holds, and the size of the region that it should have. The shard's lock must be held."""
+
+from libc.stdint cimport uint64_t
+
+cimport counter
+cimport hitlog
+from arithmetic cimport NEVER, muldiv_down, round_up
+from atomics cimport load_pair
+from hitlog cimport Log, Ring
+from layout cimport CACHE_LINE, Region, Shard, Slot, Table, cells, freeze, serves, slot_at, unpack
+from rules cimport LOG
+
+
+cdef enum:
+    # The first of this many keys to go idle marks about the time when that fraction of all keys has.
+    SAMPLE_KEYS = 16
+    MIN_KEYS = 4
+    # Up to this many keys, a shard doubles and stays sparse: short probes, and few cache lines shared by threads.
+    SMALL_KEYS = 256
+    # A shard has a spare slot for each so many bytes of logs, so that newcomers do not keep copying a long log.
+    HEAP_PER_KEY = 1024
+    NEWCOMER_RESERVE = 8  # new keys leave this fraction of the heap to the logs of known ones
+    MAX_KEYS = 1 << 30
+    MIN_RING_BYTES = 16 << hitlog.MIN_ORDER
+
+
+cdef struct Load:
+    uint64_t keys
+    uint64_t heap  # bytes of rings
+
+
+cdef struct Census:
+    Load found
+    Load kept
+    uint64_t room_at
+
+
+cdef struct Plan:
+    uint64_t bytes  # 0 if nothing will do
+    uint64_t capacity
+    uint64_t max_keys
+    bint ample
+
+
+cdef inline bint is_log(const Table* table, const Shard* shard, uint64_t policy) noexcept nogil:
+    return table.rules[policy].kind == LOG and serves(table, shard, &table.rules[policy])
+
+
+cdef inline uint64_t idle_at(const Table* table, const Shard* shard, Slot* slot) noexcept nogil:
+    """From when the key is as good as new."""
+    cdef uint64_t policy, latest = 0
+    cdef Ring ring
+    for policy in range(table.width):
+        if is_log(table, shard, policy):
+            ring = hitlog.view(<Log*>&cells(slot)[policy], <char*>shard.region)
+            latest = max(latest, hitlog.idle_at(&ring))
+        else:
+            latest = max(latest, counter.idle_at(&table.rules[policy], unpack(load_pair(&cells(slot)[policy]))))
+    return latest
+
+
+cdef inline bint condemn(const Table* table, const Shard* shard, Slot* slot, uint64_t cutoff) noexcept nogil:
+    """Whether the key was idle by `cutoff`. If so it is frozen, and stays idle while the lock is held."""
+    if idle_at(table, shard, slot) > cutoff or shard.index == table.shards:  # the site always keeps its place
+        return False
+    freeze(table, slot)
+    return idle_at(table, shard, slot) <= cutoff
+
+
+cdef inline Census take(
+    const Table* table, const Shard* shard, uint64_t slots, uint64_t cutoff, uint64_t now
+) noexcept nogil:
+    """Count the first `slots` slots, which are a random sample."""
+    cdef Census census = Census(Load(0, 0), Load(0, 0), NEVER)
+    cdef uint64_t index, policy
+    cdef bint kept
+    cdef Slot* slot
+    cdef Log* log
+    cdef Ring ring
+    for index in range(min(slots, shard.capacity)):
+        slot = slot_at(table, shard, index)
+        if not slot.fingerprint:
+            continue
+        kept = not condemn(table, shard, slot, cutoff)
+        if kept and census.kept.keys < SAMPLE_KEYS:
+            census.room_at = min(census.room_at, idle_at(table, shard, slot))
+        census.found.keys += 1
+        census.kept.keys += kept
+        for policy in range(table.width):
+            if is_log(table, shard, policy):
+                log = <Log*>&cells(slot)[policy]
+                census.found.heap += hitlog.ring_bytes(hitlog.order(log))
+                if kept:
+                    ring = hitlog.view_at(log, <char*>shard.region, now)
+                    census.kept.heap += hitlog.ring_bytes(hitlog.snug_order(log, &ring))
+    if not census.kept.keys:
+        census.room_at = now
+    return census
+
+
+cdef inline bint has_room(const Region* region, Load extra) noexcept nogil:
+    cdef uint64_t reserve = (region.bytes - region.heap_start) // NEWCOMER_RESERVE if extra.keys else 0
+    return region.keys + extra.keys <= region.max_keys and region.heap_top + extra.heap + reserve <= region.bytes
+
+
+cdef inline Plan sized(const Table* table, uint64_t keys, uint64_t spare_slots, uint64_t heap) noexcept nogil:
+    cdef uint64_t capacity = keys + keys // 4 + 1 + spare_slots  # at most 80% full
+    return Plan(round_up(sizeof(Region) + capacity * table.stride + heap, CACHE_LINE), capacity, keys, True)
+
+
+cdef inline Plan plan(const Table* table, Load kept, Load extra, uint64_t allowance) noexcept nogil:
+    """A region for `kept` and `extra`, with as much of the usual room to grow as `allowance` permits."""
+    cdef uint64_t keys = kept.keys + extra.keys, heap = kept.heap + extra.heap
+    cdef uint64_t small = SMALL_KEYS, fewest = MIN_KEYS - 1
+    cdef uint64_t more_keys = max(keys * 2 // 5, min(keys, small), heap // HEAP_PER_KEY, fewest)
+    cdef uint64_t more_heap = max(2 * heap, more_keys * MIN_RING_BYTES) if heap else 0
+    cdef uint64_t spare_slots = min((keys + more_keys) * 3 // 2, small)
+    if extra.keys:
+        heap += (heap + NEWCOMER_RESERVE - 2) // (NEWCOMER_RESERVE - 1)
+    cdef Plan least = sized(table, keys, 0, heap)
+    cdef Plan ample = sized(table, keys + more_keys, spare_slots, heap + more_heap)
+    # A rebuild that frees next to nothing would be followed at once by another.
+    if least.bytes + least.bytes // 32 > allowance or keys > MAX_KEYS:
+        return Plan(0, 0, 0, False)
+    cdef uint64_t slack = allowance - least.bytes
+    if table.has_logs:
+        slack //= 2  # the allowance is all that the other shards have left, too
+    if ample.bytes - least.bytes <= slack:
+        return ample
+    more_heap = muldiv_down(more_heap, slack, ample.bytes - least.bytes)
+    more_keys = min(more_keys, (slack - more_heap) // table.stride * 4 // 5)
+    cdef Plan tight = sized(table, keys + more_keys, 0, heap + more_heap)
+    if tight.bytes > allowance:  # by rounding
+        tight = least
+    tight.ample = False
+    return tight

@@ -1,0 +1,139 @@
+cimport cython
+from cpython.object cimport PyTypeObject
+from libc.stdint cimport uint64_t
+from libc.string cimport memset
+
+cimport decide
+from arithmetic cimport NEVER
+from atomics cimport swap, unlikely
+from decide cimport ALLOWED, UNDECIDED, Request, Verdict
+from layout cimport MAX_POLICIES, Table
+from rules cimport State
+
+
+cdef extern from "Python.h":
+    """
+    #if PY_VERSION_HEX >= 0x030E0000
+    #define fl_defer_refcount(object) ((void)PyUnstable_Object_EnableDeferredRefcount(object))
+    #else
+    #define fl_defer_refcount(object) ((void)(object))
+    #endif
+    """
+    void defer_refcount "fl_defer_refcount"(object instance)
+
+    ctypedef struct PyMethodDef:
+        pass
+
+    ctypedef struct PyMethodDescrObject:
+        PyMethodDef* d_method
+
+    object PyDescr_NewMethod(PyTypeObject* owner, PyMethodDef* method)
+
+
+@cython.no_gc_clear
+cdef class Gate:
+    """The base of Limiter: the verbs that must not cost a Python frame, and the checking of their arguments."""
+
+    cdef Table* table  # the ledger's; NULL if that is written in Python
+    cdef Py_ssize_t width
+    cdef uint64_t bound
+    cdef readonly object _ledger
+
+    @classmethod
+    def _claim_methods(cls):
+        """The interpreter's fastest call needs a method to belong to the instance's exact type."""
+        for name in ("allow", "hit", "peek", "allow_many", "_decide"):
+            method = Gate.__dict__[name]
+            if getattr(cls, name) is method:
+                setattr(cls, name, PyDescr_NewMethod(<PyTypeObject*>cls, (<PyMethodDescrObject*>method).d_method))
+
+    def _bind(self, ledger):
+        width = len(ledger.policies)
+        if not swap(&self.bound, 0, 1):
+            raise RuntimeError("a limiter is initialised only once")
+        self._ledger, self.width = ledger, width
+        if isinstance(ledger, TableLedger):
+            self.table = &(<TableLedger>ledger).table
+        defer_refcount(self)  # or, without a GIL, threads spend their time fighting over its count
+
+    def allow(self, key="", cost=1):
+        """Consume `cost` if it fits now, and say whether it did. The fastest verb."""
+        cdef uint64_t costs[MAX_POLICIES]
+        cdef Table* table = self.table
+        if unlikely(table == NULL):
+            return self.decide(key, cost, True, NEVER).allowed
+        cdef Request request = Request(fingerprint_of(&table.header.secrets, key), &costs[0], True, NEVER)
+        read_costs(cost, costs, self.width)
+        cdef Verdict verdict = decide.lock_free(table, request, 0, NULL) if table.lock_free else UNDECIDED
+        if verdict == UNDECIDED:
+            return <bint>TableLedger.decide_locked(<TableLedger>self._ledger, &request, NULL)
+        return verdict == ALLOWED
+
+    def hit(self, key="", cost=1):
+        """Consume `cost` if it fits now, and return the Decision."""
+        return self.decide(key, cost, True, NEVER)
+
+    def peek(self, key="", cost=1):
+        """The Decision that `hit` would make, with `remaining` and `reset_after` as they stand. Consumes nothing."""
+        return self.decide(key, cost, False, NEVER)
+
+    def allow_many(self, keys, costs=1):
+        """`allow` on each key in order, as a memoryview of bools. A bad element raises before any is consumed.
+
+        `keys` is a sequence or an integer array; `costs` is one integer, or one cost per key.
+        """
+        cdef Batch batch = Batch.__new__(Batch, keys, costs, self.width)
+        self._ledger.allow_many(batch)
+        return batch.answers
+
+    def _decide(self, key, cost, bint consume, uint64_t max_delay_ns):
+        return self.decide(key, cost, consume, max_delay_ns)
+
+    @cython.final
+    cdef Decision decide(self, key, cost, bint consume, uint64_t max_delay):
+        cdef Table* table = self.table
+        if unlikely(table == NULL):
+            answer = self._ledger.decide(key_bytes(key), self._costs(cost), consume, max_delay)
+            return self._issue(answer, key, cost, consume)
+        cdef Decision decision = Decision.__new__(Decision)
+        decision.make_room(self.width)
+        cdef Request request = Request(fingerprint_of(&table.header.secrets, key), decision.costs, consume, max_delay)
+        read_costs(cost, decision.costs, self.width)
+        cdef TableLedger ledger = <TableLedger>self._ledger
+        cdef Era era = ledger.known_era()
+        if not table.lock_free or decide.lock_free(table, request, 0, &decision.outcome) == UNDECIDED:
+            ledger.decide_locked(&request, &decision.outcome)
+        if unlikely(era.version != decision.outcome.version):
+            era = ledger.era_from(era, decision.outcome.version)
+            if era.version != decision.outcome.version:  # its numbers came and went unseen: no refund
+                memset(decision.outcome.marks, 0, self.width * sizeof(State))
+        decision.policy, decision._ticket = era.policies[decision.outcome.policy], era
+        return self.issue(decision, key, cost, consume)
+
+    def _costs(self, cost):
+        """A cost, checked, as one per policy."""
+        cdef uint64_t costs[MAX_POLICIES]
+        read_costs(cost, costs, self.width)
+        return cost_tuple(costs, self.width)
+
+    def _issue(self, Decision decision not None, key, cost, bint consume):
+        """Make the ledger's answer this limiter's own, ready to be settled."""
+        return self.issue(decision, key, cost, consume)
+
+    @cython.final
+    cdef inline Decision issue(self, Decision decision, key, cost, bint consume):
+        decision.ledger, decision._key, decision.per_policy = self._ledger, key, isinstance(cost, tuple)
+        decision.unsettled = consume and decision.outcome.wait == 0
+        return decision
+
+    def _claim(self, decision, cost):
+        """The costs to settle the decision at, once; None if there is nothing to settle."""
+        if not isinstance(decision, Decision):
+            raise TypeError(f"settle takes the Decision from hit or acquire, not {type(decision).__name__}")
+        cdef Decision hit = <Decision>decision
+        if hit.ledger is not self._ledger:
+            raise ValueError("this decision was made by another limiter, or is a copy")
+        costs = self._costs(cost)
+        if hit.unsettled and hit.per_policy and not isinstance(cost, tuple) and costs[0]:
+            raise ValueError("a hit made with one cost per policy settles with one cost per policy, or with 0")
+        return costs if swap(&hit.unsettled, 1, 0) else None

@@ -1,0 +1,213 @@
+"""What a table looks like in memory. It holds offsets from its header, never pointers, so it can live in a file."""
+
+from libc.stdint cimport uint64_t, uintptr_t
+
+cimport uptime
+from arithmetic cimport MAX_AMOUNT, NEVER, round_up
+from atomics cimport Pair, load, load_pair, store_pair, swap, swap_pair, unlikely
+from fingerprint cimport Secrets
+from rules cimport Rule, State
+
+
+cdef enum:
+    MAX_POLICIES = 64
+    MAX_SHARDS = 256
+    CACHE_LINE = 64
+    # A counter's cell is (time, live bit | 22-bit tag | 41-bit amount).
+    AMOUNT_BITS = 41
+    LIVE = 1 << 22
+    SITE_FINGERPRINT = 1  # of the one slot in the site's shard
+
+
+cdef struct Header:  # followed by two sets of rules, the shards' views and the shards' locks
+    # Read by every decision
+    Secrets secrets
+    uint64_t version  # of the numbers; its low bit picks the rules and the `since` in force
+    uint64_t tidy_at
+    uint64_t since[2]  # when a version began
+    uint64_t padding[6]
+    # Written by rebuilds and updates
+    uint64_t update_lock
+    uint64_t arena_lock
+    uint64_t generations
+    uint64_t used  # bytes in all regions
+    uint64_t largest  # bytes in the largest
+    uint64_t overflowed
+    uint64_t collisions  # failed compare-and-swaps
+    uint64_t spare
+
+
+cdef struct Region:  # a shard's memory: this, then its slots, then a heap for their logs' rings
+    # Odd words stay below 2**63, so that none looks like a live cell to a stalled reader.
+    uint64_t room_at  # when enough keys will be idle to make a sweep worth its time
+    uint64_t bytes
+    uint64_t tidy_at
+    uint64_t version  # that all its cells are in
+    uint64_t cramped  # the allowance in which it last failed to make room, or 0
+    uint64_t max_keys
+    uint64_t keys  # slots taken
+    uint64_t forgotten  # of those, keys that were reset
+    uint64_t heap_start
+    uint64_t heap_top
+    uint64_t padding[2]
+
+
+cdef struct Slot:  # followed by a cell for each policy
+    uint64_t fingerprint  # never changes once set
+    uint64_t forgotten
+
+
+cdef struct Chunk:  # a stretch of address space that regions are placed in
+    Chunk* next
+    uintptr_t start
+    uintptr_t end
+
+
+cdef struct Table:  # one process's handle
+    Header* header
+    Rule* rules  # [2][width]
+    Pair* views  # [shards + 1]: (offset of the region, generation << 32 | capacity); the last is the site's
+    uint64_t* locks  # [shards + 1]
+    const uint64_t* dial  # a manual clock's time, or NULL
+    uint64_t epoch  # Unix time minus uptime
+    uint64_t shards  # a power of two
+    uint64_t width  # policies
+    uint64_t stride  # bytes in a slot
+    bint lock_free  # one bucket or window
+    bint has_logs
+    bint has_keys  # any policy that is per key
+    bint has_site  # any that is not
+    bint admit_when_full
+    uint64_t budget  # bytes for regions
+    Chunk* chunks
+
+
+cdef struct Shard:  # a view, unpacked
+    uint64_t index
+    Region* region  # NULL if it has no keys
+    uint64_t capacity
+    uint64_t generation
+
+
+cdef inline uint64_t header_bytes(uint64_t width, uint64_t shards) noexcept nogil:
+    return round_up(locks_offset(width, shards) + (shards + 1) * sizeof(uint64_t), CACHE_LINE)
+
+
+cdef inline uint64_t views_offset(uint64_t width) noexcept nogil:
+    return round_up(sizeof(Header) + 2 * width * sizeof(Rule), CACHE_LINE)
+
+
+cdef inline uint64_t locks_offset(uint64_t width, uint64_t shards) noexcept nogil:
+    return round_up(views_offset(width) + (shards + 1) * sizeof(Pair), CACHE_LINE)
+
+
+cdef inline char* address(const Table* table, uint64_t offset) noexcept nogil:
+    # Private chunks lie anywhere, so offsets wrap.
+    return <char*>(<uintptr_t>table.header + offset)
+
+
+cdef inline uint64_t read_clock(const Table* table, bint fenced) noexcept nogil:
+    if unlikely(table.dial != NULL):
+        return load(table.dial)
+    return uptime.read(fenced) + table.epoch
+
+
+cdef inline Rule* rules_of(const Table* table, uint64_t version) noexcept nogil:
+    return table.rules + (version & 1) * table.width
+
+
+cdef inline uint64_t stamp(const Table* table, uint64_t version) noexcept nogil:
+    """When `version` began. It is read only after publication, so no decision on the old numbers is later."""
+    cdef uint64_t* since = &table.header.since[version & 1]
+    if unlikely(load(since) == unstamped(version)):
+        swap(since, unstamped(version), read_clock(table, True))
+    return load(since)
+
+
+cdef inline uint64_t unstamped(uint64_t version) noexcept nogil:
+    """Later than any time, and its own to each version, so that a stalled stamp cannot land on a later one."""
+    return NEVER - version
+
+
+cdef inline Shard shard_at(const Table* table, uint64_t index) noexcept nogil:
+    cdef Pair view = load_pair(&table.views[index])
+    cdef uint64_t capacity = view.high & 0xFFFFFFFFU
+    return Shard(index, <Region*>(address(table, view.low) if capacity else <char*>NULL), capacity, view.high >> 32)
+
+
+cdef inline void publish(Table* table, const Shard* shard) noexcept nogil:
+    cdef uint64_t offset = <uintptr_t>shard.region - <uintptr_t>table.header if shard.region else 0
+    store_pair(&table.views[shard.index], Pair(offset, shard.generation << 32 | shard.capacity))
+
+
+cdef inline uint64_t shard_index(const Table* table, uint64_t fingerprint) noexcept nogil:
+    return fingerprint & (table.shards - 1)
+
+
+cdef inline bint serves(const Table* table, const Shard* shard, const Rule* rule) noexcept nogil:
+    """Whether the rule's state is in this shard. Elsewhere its cells stay blank."""
+    return rule.site_wide == (shard.index == table.shards)
+
+
+cdef inline Slot* slot_at(const Table* table, const Shard* shard, uint64_t index) noexcept nogil:
+    return <Slot*>(<char*>shard.region + sizeof(Region) + index * table.stride)
+
+
+cdef inline Pair* cells(Slot* slot) noexcept nogil:
+    return <Pair*>(slot + 1)
+
+
+cdef inline uint64_t home(const Shard* shard, uint64_t fingerprint) noexcept nogil:
+    # It keeps fingerprints in order, so a rebuild writes its new region front to back.
+    return (fingerprint >> 32) * shard.capacity >> 32
+
+
+cdef inline Slot* probe(const Table* table, const Shard* shard, uint64_t fingerprint, uint64_t wanted) noexcept nogil:
+    """The first slot on the key's path that holds `wanted`: its own fingerprint, or 0 for a vacancy."""
+    cdef uint64_t index = home(shard, fingerprint), found, _
+    cdef Slot* slot
+    for _ in range(shard.capacity):  # bounded, since a stalled reader's region may hold anything by now
+        slot = slot_at(table, shard, index)
+        found = load(&slot.fingerprint)
+        if found == wanted:
+            return slot
+        if found == 0:
+            break
+        index = index + 1 if index + 1 < shard.capacity else 0
+    return NULL
+
+
+cdef inline uint64_t tag_of(const Shard* shard, uint64_t version) noexcept nogil:
+    """Ties a cell to one key and one set of numbers, so that a stalled swap cannot land on another's.
+
+    The multiplier is odd and near the golden section, so no few rebuilds and updates cancel out.
+    """
+    return (shard.generation * 2592223 + version) % LIVE
+
+
+cdef inline Pair pack(State state, uint64_t tag) noexcept nogil:
+    return Pair(state.time, tag << AMOUNT_BITS | state.amount)
+
+
+cdef inline State unpack(Pair cell) noexcept nogil:
+    return State(cell.low, cell.high & MAX_AMOUNT)
+
+
+cdef inline uint64_t tag_in(Pair cell) noexcept nogil:
+    return cell.high >> AMOUNT_BITS
+
+
+cdef inline void freeze(const Table* table, Slot* slot) noexcept nogil:
+    """Send lock-free callers to the shard's lock, which the caller holds. The value stays, so it may die here."""
+    cdef Pair seen
+    while table.lock_free:
+        seen = load_pair(cells(slot))
+        if tag_in(seen) < LIVE or swap_pair(cells(slot), seen, pack(unpack(seen), tag_in(seen) - LIVE)):
+            return
+
+
+cdef inline void thaw(const Table* table, Slot* slot) noexcept nogil:
+    cdef Pair frozen
+    if table.lock_free and not slot.forgotten:  # a reset key comes back through the lock, to be counted
+        frozen = load_pair(cells(slot))
+        swap_pair(cells(slot), frozen, pack(unpack(frozen), tag_in(frozen) | LIVE))

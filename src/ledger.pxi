@@ -1,0 +1,251 @@
+import logging
+import os
+
+cimport cython
+from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
+
+cimport amend
+cimport arena
+cimport batches
+cimport census
+cimport decide
+cimport layout
+cimport locks
+cimport renumber
+cimport visit as visits
+from arithmetic cimport excess, round_up
+from atomics cimport Pair, load, swap, unlikely
+from census cimport Load
+from decide cimport ALLOWED, UNDECIDED, Outcome, Request, Verdict
+from fingerprint cimport Secrets
+from layout cimport CACHE_LINE, MAX_POLICIES, MAX_SHARDS, Header, Shard, Table
+from locks cimport Caller
+from rebuild cimport DONE
+from rules cimport LOG, Rule
+from visit cimport Visit
+
+from fastlimit.errors import StoreError
+
+
+cdef uint64_t count_shards(uint64_t max_bytes, uint64_t width) noexcept:
+    """Enough that a rebuild is brief and needs little spare room; few enough that each holds many keys."""
+    cdef uint64_t shards = 1
+    while shards < MAX_SHARDS and max_bytes // shards >= (width << 15 if shards < 64 else 8 << 20):
+        shards *= 2
+    return shards
+
+
+@cython.no_gc_clear
+cdef class TableLedger:
+    """One limiter's state in a table. Subclasses supply the memory."""
+
+    cdef Table table
+    cdef Era era
+    cdef Dial dial
+    cdef object label
+    cdef uint64_t warned
+
+    cdef int configure(self, tuple policies, Dial dial, bint admit_when_full, label) except -1:
+        cdef Table* table = &self.table
+        cdef Rule rule
+        if not 0 < len(policies) <= MAX_POLICIES:
+            raise ValueError(f"a limiter takes 1 to {MAX_POLICIES} policies, not {len(policies)}")
+        for policy in policies:
+            read_rule(policy, &rule)
+            table.has_logs |= rule.kind == LOG
+            table.has_site |= rule.site_wide != 0
+            table.has_keys |= rule.site_wide == 0
+        table.width = len(policies)
+        table.stride = sizeof(layout.Slot) + table.width * sizeof(Pair)
+        table.lock_free = table.width == 1 and not table.has_logs
+        table.admit_when_full = admit_when_full
+        table.dial = NULL if dial is None else &dial.ns
+        self.dial, self.label = dial, label
+        self.era = Era()
+        self.era.policies = policies
+        return 0
+
+    cdef int set_size(self, uint64_t max_bytes) except -1:
+        cdef Table* table = &self.table
+        table.shards = count_shards(max_bytes, table.width)
+        table.budget = excess(max_bytes, layout.header_bytes(table.width, table.shards))
+        cdef Load one_key = Load(1, table.width * census.MIN_RING_BYTES if table.has_logs else 0)
+        if not census.plan(table, Load(0, 0), one_key, table.budget // (table.shards + 2)).bytes:
+            raise ValueError(f"max_bytes={max_bytes} is too small for a key with {table.width} policies")
+        return 0
+
+    cdef void set_header(self, void* memory) noexcept:
+        cdef Table* table = &self.table
+        table.header = <Header*>memory
+        table.rules = <Rule*>(table.header + 1)
+        table.views = <Pair*>layout.address(table, layout.views_offset(table.width))
+        table.locks = <uint64_t*>layout.address(table, layout.locks_offset(table.width, table.shards))
+
+    cdef int fill_header(self) except -1:
+        """Make zeroed memory an empty table."""
+        cdef bytes secrets = os.urandom(sizeof(Secrets))
+        memcpy(&self.table.header.secrets, <char*>secrets, sizeof(Secrets))
+        return self.read_rules(self.era.policies, self.table.rules)
+
+    cdef int read_rules(self, tuple policies, Rule* rules) except -1:
+        cdef uint64_t index
+        for index in range(self.table.width):
+            read_rule(policies[index], &rules[index])
+        return 0
+
+    cdef int conclude(self, bint finished, const Caller* caller) except -1:
+        """Say what a call met, now that it holds no lock."""
+        if not finished:
+            raise StoreError(f"{self.label} is locked by a process that is stopped or hung; resume or kill it")
+        if caller.overflowed and swap(&self.warned, 0, 1):
+            logging.getLogger("fastlimit").warning(
+                "%s is full, so new keys are %s; raise max_bytes. This is logged once: stats().overflowed counts on.",
+                self.label,
+                "admitted uncounted" if self.table.admit_when_full else "refused",
+            )
+        return 0
+
+    @cython.final
+    cdef int decide_locked(self, const Request* request, Outcome* outcome) except -1:
+        cdef Caller caller = Caller(True, False)
+        cdef Verdict verdict = decide.locked(&self.table, request, outcome, &caller)
+        if unlikely(verdict == UNDECIDED or caller.overflowed):
+            self.conclude(verdict != UNDECIDED, &caller)
+        return verdict == ALLOWED
+
+    @cython.final
+    cdef inline Era known_era(self):
+        with cython.critical_section(self):
+            return self.era
+
+    @cython.final
+    cdef Era era_from(self, Era era, uint64_t version):
+        """The first era, from this one on, that is at least as new as `version`."""
+        if era.version < version:
+            self.latest_era()
+        while era.version < version:
+            era = era.successor
+        return era
+
+    @cython.final
+    cdef Era latest_era(self):
+        """Adopt the table's numbers, which another thread or process may have updated."""
+        cdef Rule rules[MAX_POLICIES]
+        cdef Era era = self.known_era()
+        if era.version == load(&self.table.header.version):
+            return era
+        cdef Era latest = Era()
+        latest.version = renumber.read_numbers(&self.table, rules, &latest.since)
+        latest.policies = tuple([
+            policy._renumbered(rules[index].count, rules[index].period, rules[index].limit)
+            for index, policy in enumerate(era.policies)
+        ])
+        with cython.critical_section(self):
+            era = self.era  # held, so that nothing is freed, and no Python code runs, in this section
+            if era.version < latest.version:
+                era.successor = self.era = latest
+            return self.era
+
+    @property
+    def policies(self):
+        return self.latest_era().policies
+
+    def allow_many(self, Batch batch not None):
+        cdef Caller caller = Caller(False, False)
+        cdef Py_ssize_t size = batch.keys.size, done
+        batch.take_fingerprints(&self.table.header.secrets)
+        if size <= batches.GROUP:  # too brief to be worth losing the GIL to another thread
+            caller.has_gil = True
+            done = batches.run(&self.table, &batch.work, 0, size, &caller)
+        else:
+            with nogil:
+                done = batches.run(&self.table, &batch.work, 0, size, &caller)
+        self.conclude(done == size, &caller)
+
+    def settle(self, Decision decision not None, tuple costs not None):
+        cdef uint64_t real[MAX_POLICIES]
+        cdef Caller caller = Caller(True, False)
+        cdef Visit visit
+        cdef Era era = decision._ticket
+        cdef uint64_t key = fingerprint_of(&self.table.header.secrets, decision._key)
+        read_costs(costs, real, self.table.width)
+        while True:
+            self.conclude(visits.enter(&self.table, &visit, key, &caller), &caller)
+            if visit.version == era.version:
+                break
+            visits.leave(&self.table, &visit)
+            latest = self.latest_era()
+            while era is not latest:
+                era.carry_marks(decision.outcome.marks)
+                decision._ticket = era = era.successor
+        status = amend.settle(&self.table, &visit, decision.costs, decision.outcome.marks, real, &caller)
+        visits.leave(&self.table, &visit)
+        self.conclude(status == DONE, &caller)
+
+    def reset(self, bytes key not None):
+        cdef Caller caller = Caller(True, False)
+        cdef Visit visit
+        self.conclude(visits.enter(&self.table, &visit, fingerprint_of(&self.table.header.secrets, key), &caller), &caller)
+        amend.reset(&self.table, &visit)
+        visits.leave(&self.table, &visit)
+
+    def clear(self):
+        cdef Caller caller = Caller(False, False)
+        with nogil:
+            finished = amend.clear(&self.table, &caller)
+        self.conclude(finished, &caller)
+
+    def update(self, tuple policies not None):
+        cdef Rule rules[MAX_POLICIES]
+        cdef Caller caller = Caller(False, False)
+        self.read_rules(policies, rules)
+        self.latest_era()  # see every version, so that earlier hits can still be refunded
+        with nogil:
+            finished = renumber.announce(&self.table, rules, &caller)
+        self.conclude(finished, &caller)
+        self.latest_era()
+        with nogil:
+            finished = renumber.convert_all(&self.table, &caller)
+        self.conclude(finished, &caller)
+
+    def stats(self):
+        """(keys, bytes, overflowed)"""
+        cdef Table* table = &self.table
+        cdef Caller caller = Caller(True, False)
+        cdef uint64_t index, keys = 0, size = layout.header_bytes(table.width, table.shards)
+        cdef Shard shard
+        for index in range(table.shards):
+            self.conclude(locks.acquire(table, &table.locks[index], &caller), &caller)
+            shard = layout.shard_at(table, index)
+            keys += excess(shard.region.keys, shard.region.forgotten) if shard.region else 0
+            locks.release(&table.locks[index])
+        return keys, size + load(&table.header.used), load(&table.header.overflowed)
+
+    @property
+    def collisions(self):
+        """How often a compare-and-swap lost a race."""
+        return load(&self.table.header.collisions)
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class MemoryLedger(TableLedger):
+    """A table in this process's own memory."""
+
+    cdef void* allocation
+
+    def __cinit__(self, tuple policies not None, Dial dial, uint64_t max_bytes, bint admit_when_full, label):
+        self.configure(policies, dial, admit_when_full, label)
+        self.set_size(max_bytes)
+        self.allocation = calloc(layout.header_bytes(self.table.width, self.table.shards) + CACHE_LINE, 1)
+        if not self.allocation:
+            raise MemoryError
+        self.table.epoch = EPOCH
+        self.set_header(<void*>round_up(<uintptr_t>self.allocation, CACHE_LINE))
+        self.fill_header()
+
+    def __dealloc__(self):
+        arena.close(&self.table)
+        free(self.allocation)

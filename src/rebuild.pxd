@@ -1,0 +1,138 @@
+"""Growing, shrinking and sweeping a shard: one copy into a new region, published by one store.
+
+The old region is valid until that store and the new one after it. The shard's lock must be held.
+"""
+
+from libc.stdint cimport uint64_t, uintptr_t
+from libc.string cimport memset
+
+cimport arena
+cimport census
+cimport hitlog
+cimport locks
+from arena cimport Span
+from arithmetic cimport NEVER, SECOND, excess
+from atomics cimport load_pair, store
+from census cimport Census, Load, Plan
+from hitlog cimport Log, Ring
+from layout cimport LIVE, Region, Shard, Slot, Table, cells, freeze, pack, probe, publish, slot_at, tag_of, unpack
+from locks cimport Caller
+
+
+cdef enum Status:
+    DONE
+    FULL
+    STALLED  # gave up waiting for a lock
+
+
+cdef inline uint64_t lingering(const Table* table, uint64_t now) noexcept nogil:
+    """Keys idle since before this are dropped. The others may be back at once, to find their slots waiting."""
+    return now if table.dial else excess(now, SECOND)
+
+
+cdef inline Status make_room(
+    Table* table, Shard* shard, Load extra, uint64_t version, uint64_t now, Caller* caller
+) noexcept nogil:
+    cdef Region* region = shard.region
+    if region and now < region.room_at and arena.allowance(table, shard) <= region.cramped + region.cramped // 16:
+        return FULL  # nothing has changed since it last failed
+    if not locks.acquire(table, &table.header.arena_lock, caller):
+        return STALLED
+    cdef Status status = rebuild(table, shard, extra, version, now)
+    locks.release(&table.header.arena_lock)
+    return status
+
+
+cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t version, uint64_t now) noexcept nogil:
+    """Needs the arena lock too."""
+    arena.recount(table)
+    cdef uint64_t allowance = arena.allowance(table, shard), cutoff = lingering(table, now)
+    cdef Census found = census.take(table, shard, NEVER, cutoff, now)
+    cdef Plan plan = census.plan(table, found.kept, extra, allowance)
+    if not plan.ample and cutoff != now:
+        cutoff = now
+        found = census.take(table, shard, NEVER, cutoff, now)
+        plan = census.plan(table, found.kept, extra, allowance)
+    if not found.kept.keys + extra.keys:
+        replace(table, shard, Shard(shard.index, NULL, 0, 0))
+        return DONE
+
+    cdef Region* region = arena.allocate(table, plan.bytes) if plan.bytes else NULL
+    if plan.bytes and not region:  # the OS has no more to give: try within the present size, and again soon
+        found.room_at = min(found.room_at, now + SECOND)
+        plan = census.plan(table, found.kept, extra, min(allowance, arena.size_of(shard)))
+        region = arena.allocate(table, plan.bytes) if plan.bytes else NULL
+    if not region:
+        if shard.region:
+            schedule(shard.region, found.room_at, now)
+            shard.region.cramped = allowance or 1
+        return FULL
+
+    table.header.generations += 1
+    cdef Shard fresh = Shard(shard.index, region, plan.capacity, table.header.generations % LIVE)
+    cdef uint64_t heap_start = sizeof(Region) + plan.capacity * table.stride
+    memset(region, 0, heap_start)
+    region.bytes, region.max_keys, region.version = plan.bytes, plan.max_keys, version
+    region.heap_start = region.heap_top = heap_start
+    schedule(region, found.room_at, now)
+    copy_keys(table, shard, &fresh, cutoff, now)
+    replace(table, shard, fresh)
+    return DONE
+
+
+cdef inline void schedule(Region* region, uint64_t room_at, uint64_t now) noexcept nogil:
+    region.room_at = room_at
+    region.tidy_at = max(room_at, now + SECOND)
+
+
+cdef inline uint64_t take_heap(Region* region, uint64_t order) noexcept nogil:
+    cdef uint64_t offset = region.heap_top
+    store(&region.heap_top, offset + hitlog.ring_bytes(order))
+    return offset
+
+
+cdef inline void copy_keys(Table* table, const Shard* old, Shard* new, uint64_t cutoff, uint64_t now) noexcept nogil:
+    cdef uint64_t index, policy, order, tag = tag_of(new, new.region.version) | LIVE
+    cdef Slot* source
+    cdef Slot* target
+    cdef Log* log
+    cdef Ring ring
+    for index in range(old.capacity):
+        source = slot_at(table, old, index)
+        if not source.fingerprint or census.condemn(table, old, source, cutoff):
+            continue
+        freeze(table, source)
+        target = probe(table, new, source.fingerprint, 0)
+        target.fingerprint = source.fingerprint
+        new.region.keys += 1
+        for policy in range(table.width):
+            if census.is_log(table, old, policy):
+                log = <Log*>&cells(source)[policy]
+                ring = hitlog.view_at(log, <char*>old.region, now)
+                order = hitlog.snug_order(log, &ring)
+                log = <Log*>&cells(target)[policy]
+                hitlog.move(log, &ring, <char*>new.region, take_heap(new.region, order), order)
+            else:
+                cells(target)[policy] = pack(unpack(load_pair(&cells(source)[policy])), tag)
+
+
+cdef inline void replace(Table* table, Shard* shard, Shard fresh) noexcept nogil:
+    """Needs the arena lock too, and every old slot frozen."""
+    cdef Span old = Span(<uintptr_t>shard.region, <uintptr_t>shard.region + arena.size_of(shard))
+    publish(table, &fresh)
+    shard[0] = fresh
+    arena.recount(table)
+    if old.start:
+        arena.discard(table, old)
+
+
+cdef inline Status empty(Table* table, Shard* shard, Caller* caller) noexcept nogil:
+    cdef uint64_t index
+    if not locks.acquire(table, &table.header.arena_lock, caller):
+        return STALLED
+    for index in range(shard.capacity):
+        if slot_at(table, shard, index).fingerprint:
+            freeze(table, slot_at(table, shard, index))
+    replace(table, shard, Shard(shard.index, NULL, 0, 0))
+    locks.release(&table.header.arena_lock)
+    return DONE

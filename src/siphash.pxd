@@ -1,0 +1,93 @@
+"""SipHash-1-3 (Aumasson and Bernstein), for little-endian machines."""
+
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.string cimport memcpy
+
+
+cdef struct Secret:
+    uint64_t k0
+    uint64_t k1
+
+
+cdef struct Sip:
+    uint64_t v0
+    uint64_t v1
+    uint64_t v2
+    uint64_t v3
+
+
+cdef inline uint64_t rotate(uint64_t word, int bits) noexcept nogil:
+    return word << bits | word >> (64 - bits)
+
+
+cdef inline void mix(Sip* s) noexcept nogil:
+    s.v0 += s.v1
+    s.v2 += s.v3
+    s.v1 = rotate(s.v1, 13) ^ s.v0
+    s.v3 = rotate(s.v3, 16) ^ s.v2
+    s.v0 = rotate(s.v0, 32) + s.v3
+    s.v2 += s.v1
+    s.v1 = rotate(s.v1, 17) ^ s.v2
+    s.v3 = rotate(s.v3, 21) ^ s.v0
+    s.v2 = rotate(s.v2, 32)
+
+
+cdef inline Sip start(const Secret* secret) noexcept nogil:
+    return Sip(
+        secret.k0 ^ 0x736F6D6570736575ULL,
+        secret.k1 ^ 0x646F72616E646F6DULL,
+        secret.k0 ^ 0x6C7967656E657261ULL,
+        secret.k1 ^ 0x7465646279746573ULL,
+    )
+
+
+cdef inline void absorb(Sip* s, uint64_t word) noexcept nogil:
+    s.v3 ^= word
+    mix(s)
+    s.v0 ^= word
+
+
+cdef inline uint64_t finish(Sip* s, uint64_t last_word) noexcept nogil:
+    absorb(s, last_word)
+    s.v2 ^= 0xFF
+    mix(s)
+    mix(s)
+    mix(s)
+    return s.v0 ^ s.v1 ^ s.v2 ^ s.v3
+
+
+cdef inline uint64_t read64(const uint8_t* at) noexcept nogil:
+    cdef uint64_t word
+    memcpy(&word, at, 8)
+    return word
+
+
+cdef inline uint64_t read32(const uint8_t* at) noexcept nogil:
+    cdef uint32_t word
+    memcpy(&word, at, 4)
+    return word
+
+
+cdef inline uint64_t tail(const uint8_t* data, size_t size) noexcept nogil:
+    """The last `size % 8` bytes, by overlapping reads that stay inside the data."""
+    if size >= 8:
+        return read64(data + size - 8) >> 8 >> (56 - size % 8 * 8)
+    if size >= 4:
+        return read32(data) | read32(data + size - 4) << (size - 4) * 8
+    if size:
+        return data[0] | <uint64_t>data[size // 2] << size // 2 * 8 | <uint64_t>data[size - 1] << (size - 1) * 8
+    return 0
+
+
+cdef inline uint64_t of_bytes(const Secret* secret, const uint8_t* data, size_t size) noexcept nogil:
+    cdef Sip s = start(secret)
+    cdef size_t word
+    for word in range(size // 8):
+        absorb(&s, read64(data + word * 8))
+    return finish(&s, tail(data, size) | <uint64_t>size << 56)
+
+
+cdef inline uint64_t of_word(const Secret* secret, uint64_t word) noexcept nogil:
+    """Without the length block, so `secret` must hash nothing but single words."""
+    cdef Sip s = start(secret)
+    return finish(&s, word)

@@ -1,0 +1,53 @@
+"""Giving memory back with no thread and no call from the user: a passing decision sweeps one shard."""
+
+from libc.stdint cimport uint64_t
+
+cimport census
+cimport locks
+cimport rebuild
+cimport renumber
+from arithmetic cimport SECOND
+from atomics cimport load, store, swap, unlikely
+from census cimport Census, Load
+from layout cimport Shard, Table, read_clock, shard_at
+
+
+cdef enum:
+    SAMPLE_SLOTS = 64
+    HEAP_PER_SAMPLE = 512  # where a few keys hold long logs, look at them all
+
+
+cdef inline bint if_due(Table* table, uint64_t now) noexcept nogil:
+    """Whether it found a shard to look at. It never waits for a lock."""
+    return unlikely(now >= load(&table.header.tidy_at)) and next_shard(table, now)
+
+
+cdef inline bint next_shard(Table* table, uint64_t now) noexcept nogil:
+    cdef uint64_t index, due = load(&table.header.tidy_at)
+    cdef bint found
+    if now < due or not swap(&table.header.tidy_at, due, now + SECOND):
+        return False
+    for index in range(table.shards + 1):
+        if shard_at(table, index).region and locks.try_acquire(table, &table.locks[index]):
+            found = sweep(table, index, now)
+            locks.release(&table.locks[index])
+            if found:
+                store(&table.header.tidy_at, now)  # the next decision looks for another
+                return True
+    return False
+
+
+cdef inline bint sweep(Table* table, uint64_t index, uint64_t due) noexcept nogil:
+    cdef Shard shard = shard_at(table, index)
+    if not shard.region or due < shard.region.tidy_at:
+        return False
+    cdef uint64_t now = read_clock(table, True), version = load(&table.header.version)
+    renumber.catch_up(table, &shard, version)
+    cdef uint64_t slots = SAMPLE_SLOTS + (shard.region.heap_top - shard.region.heap_start) // HEAP_PER_SAMPLE
+    cdef Census sample = census.take(table, &shard, slots, rebuild.lingering(table, now), now)
+    cdef bint shrinks = 4 * sample.kept.keys <= 3 * sample.found.keys or 2 * sample.kept.heap < sample.found.heap
+    rebuild.schedule(shard.region, sample.room_at if sample.kept.keys else shard.region.room_at, now)
+    if shrinks and locks.try_acquire(table, &table.header.arena_lock):
+        rebuild.rebuild(table, &shard, Load(0, 0), version, now)
+        locks.release(&table.header.arena_lock)
+    return True

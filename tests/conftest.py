@@ -1,0 +1,44 @@
+import itertools
+
+import pytest
+
+from fastlimit import Limiter, ManualClock, MemoryStore
+from fastlimit.reference import ReferenceStore
+
+TABLE_STORES = ["memory"]
+CHECKED_STORES = [*TABLE_STORES]  # against the reference
+STORES = [*CHECKED_STORES, "reference"]
+
+_names = (f"limiter-{number}" for number in itertools.count())
+
+
+def limiter_maker(store, clock):
+    """Makes limiters that share a clock but no state. Keywords go to the store."""
+    return lambda *policies, **options: Limiter(*policies, name=next(_names), store=store(**options), clock=clock)
+
+
+@pytest.fixture
+def memory_store():
+    return MemoryStore
+
+
+@pytest.fixture
+def reference_store():
+    return ReferenceStore
+
+
+@pytest.fixture
+def clock():
+    return ManualClock()
+
+
+@pytest.fixture(params=STORES)
+def make(request, clock):
+    """On each store in turn."""
+    return limiter_maker(request.getfixturevalue(f"{request.param}_store"), clock)
+
+
+@pytest.fixture(params=TABLE_STORES)
+def make_table(request, clock):
+    """On each store that is the compiled table."""
+    return limiter_maker(request.getfixturevalue(f"{request.param}_store"), clock)
