@@ -33,7 +33,7 @@ $(VENV)/.created:
 	touch $@
 
 $(VENV)/.built: $(CORE) pyproject.toml $(VENV)/.created
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --editable . 2> $(VENV)/build.log || { cat $(VENV)/build.log; exit 1; }
 	touch $@
 
 $(VENV)/.has-%: pyproject.toml $(VENV)/.created

@@ -9,7 +9,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from fastlimit.clock import ManualClock
-from fastlimit.errors import FastlimitError, StoreError
+from fastlimit.errors import FastlimitError, RateLimitExceeded, StoreError
 from fastlimit.limiter import Limiter
 from fastlimit.memory import MemoryStore
 from fastlimit.policies import FixedWindow, LeakyBucket, Policy, SlidingLog, SlidingWindow, TokenBucket
@@ -26,6 +26,7 @@ __all__ = [
     "MemoryStore",
     "Policy",
     "Rate",
+    "RateLimitExceeded",
     "SlidingLog",
     "SlidingWindow",
     "Stats",

@@ -1,6 +1,7 @@
 """A clock for tests."""
 
 import threading
+from collections.abc import Callable
 
 from fastlimit._checks import Seconds, nanoseconds, whole
 from fastlimit._core import Dial
@@ -12,14 +13,18 @@ class ManualClock(Dial):
     """A clock that stands at `start`, in seconds of Unix time, until it is advanced."""
 
     def __init__(self, start: Seconds = 0) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._alarms: dict[Callable[[], None], int] = {}  # what to call once the time reaches a value
         self._set(whole("start in nanoseconds", nanoseconds("start", start), 0, _LAST_NS))
 
     def advance(self, seconds: Seconds = 0, *, ns: int = 0) -> None:
-        """Move forward by `seconds`, rounded to the nearest nanosecond, plus `ns`."""
+        """Move forward by `seconds`, rounded to the nearest nanosecond, plus `ns`, and wake whoever is due."""
         step = nanoseconds("seconds", seconds) + whole("ns", ns, 0, _LAST_NS)
         with self._lock:
             self._set(whole("the time in nanoseconds", self.now_ns + step, 0, _LAST_NS))
+        for ring, due in self._alarms.copy().items():
+            if due <= self.now_ns:
+                ring()
 
     def __repr__(self) -> str:
         return f"<ManualClock at {self.now_ns} ns>"

@@ -1,14 +1,20 @@
-"""The Limiter. Its hot verbs (allow, hit, peek and allow_many) are inherited from the core."""
+"""The Limiter. Its hot verbs (allow, hit, peek, allow_many and acquire) are inherited from the core."""
 
+from collections.abc import Callable
 from typing import NoReturn
 
+from fastlimit._checks import Seconds, nanoseconds
 from fastlimit._core import Decision, Gate, key_bytes
+from fastlimit.aio import AsyncLimiter
 from fastlimit.arguments import Cost, Key
 from fastlimit.clock import ManualClock
 from fastlimit.memory import MemoryStore
 from fastlimit.policies import Policy, check_update, gather
 from fastlimit.store import Stats, Store
+from fastlimit.throttle import Throttle
 from fastlimit.urls import store_from_url
+from fastlimit.waiting.room import room_of
+from fastlimit.waiting.turn import wait_in_thread
 
 _DEFAULT_STORE = MemoryStore()
 
@@ -17,10 +23,11 @@ class Limiter(Gate):
     """Holds each key to all of its policies. Safe from any thread, event loop or forked child.
 
     Use `allow` for a quick yes or no, `hit` to learn what remains and when to retry, `peek` to ask without
-    consuming, and `allow_many` for a batch. A string stands for a SlidingLog of each rate in it.
+    consuming, `allow_many` for a batch, and `acquire` or `throttle` to wait rather than be refused. `aio` has
+    the awaitable verbs. A string stands for a SlidingLog of each rate in it.
     """
 
-    __slots__ = ("__weakref__", "_clock", "_name", "_store")
+    __slots__ = ("__weakref__", "_aio", "_clock", "_name", "_store")
 
     def __init__(
         self,
@@ -39,6 +46,7 @@ class Limiter(Gate):
             raise TypeError(f"store must be a store such as MemoryStore(), or a URL, not {type(store).__name__}")
         self._bind((store or _DEFAULT_STORE)._open(gather(policies), name, clock))
         self._name, self._store, self._clock = name, store, clock
+        self._aio: AsyncLimiter | None = None
 
     @property
     def policies(self) -> tuple[Policy, ...]:
@@ -49,29 +57,65 @@ class Limiter(Gate):
     def name(self) -> str | None:
         return self._name
 
+    @property
+    def aio(self) -> AsyncLimiter:
+        """The same limiter, with verbs to await."""
+        if self._aio is None:
+            self._aio = AsyncLimiter(self)
+        return self._aio
+
+    def throttle(
+        self,
+        *,
+        key: Key | Callable[..., Key] = "",
+        cost: Cost | Callable[..., Cost] = 1,
+        timeout: Seconds | None = None,
+    ) -> Throttle:
+        """`acquire` as a decorator, or as a `with` or `async with` block that yields the Decision.
+
+        On a function, `key` and `cost` may be callables of its arguments.
+        """
+        return Throttle(self, key, cost, timeout)
+
+    def pause(self, key: Key = "", *, seconds: Seconds) -> None:
+        """Hold back this process's `acquire`s on the key, as for an upstream Retry-After. Never shortens a pause."""
+        room_of(self).pause(key_bytes(key), nanoseconds("seconds", seconds))
+
     def settle(self, decision: Decision, cost: Cost) -> None:
         """Correct an admitted hit to its real cost; 0 refunds it. Only a decision's first settling counts."""
         costs = self._claim(decision, cost)
         if costs is not None:
             self._ledger.settle(decision, costs)
+            self._changed(decision._key)
 
     def reset(self, key: Key = "") -> None:
         """Forget what one key has spent. Budgets with `per_key=False` keep their count."""
         self._ledger.reset(key_bytes(key))
+        self._changed(key, forgotten=True)
 
     def clear(self) -> None:
         """Forget everything."""
         self._ledger.clear()
+        self._changed(None, forgotten=True)
 
     def update(self, *policies: Policy | str) -> None:
         """Give the same kinds of policy new numbers. What keys have spent stays spent."""
         new = gather(policies)
         check_update(self.policies, new)
         self._ledger.update(new)
+        self._changed(None)
 
     def stats(self) -> Stats:
         """How full the store is."""
         return Stats(*self._ledger.stats())
+
+    def _wait(self, key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
+        return wait_in_thread(self, key, cost, timeout)
+
+    def _changed(self, key: Key | None, *, forgotten: bool = False) -> None:
+        """Let the key's waiters, or all, look again."""
+        if self._room:
+            self._room.wake(None if key is None else key_bytes(key), unpause=forgotten)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a limiter in this process's memory cannot be pickled or copied: a copy would count alone")

@@ -162,6 +162,10 @@ class _Ledger:
         self.tickets: WeakSet[_Ticket] = WeakSet()
         self.sweep_at = 1024  # accounts
 
+    @property
+    def aio(self) -> "_AsyncLedger":
+        return _AsyncLedger(self)
+
     def place(self, index: int, key: bytes) -> tuple[int, bytes | None]:
         return index, key if self.policies[index].per_key else None
 
@@ -245,6 +249,26 @@ class _Ledger:
         with _lock:
             keys = {key for _, key in self.accounts if key is not None}
             return len(keys), sys.getsizeof(self.accounts) + sum(map(sys.getsizeof, self.accounts.values())), 0
+
+
+@dataclass
+class _AsyncLedger:
+    ledger: _Ledger
+
+    async def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int) -> Decision:
+        return self.ledger.decide(key, costs, consume, max_delay_ns)
+
+    async def allow_many(self, batch: Batch) -> None:
+        self.ledger.allow_many(batch)
+
+    async def settle(self, decision: Decision, costs: tuple[int, ...]) -> None:
+        self.ledger.settle(decision, costs)
+
+    async def reset(self, key: bytes) -> None:
+        self.ledger.reset(key)
+
+    async def clear(self) -> None:
+        self.ledger.clear()
 
 
 def _wait(account: _Account, cost: int) -> int:

@@ -1,7 +1,7 @@
 """What a limiter asks of its store. Arguments have been checked by the time that they get here."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from fastlimit._core import Batch, Decision, TableLedger
 from fastlimit.clock import ManualClock
@@ -24,6 +24,9 @@ class PythonLedger(Protocol):
     @property
     def policies(self) -> tuple[Policy, ...]: ...
 
+    @property
+    def aio(self) -> "AsyncLedger": ...
+
     def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int, /) -> Decision:
         """Answer with `make_decision`. A leaky bucket whose delay is over `max_delay_ns` refuses for that long."""
 
@@ -45,10 +48,26 @@ class PythonLedger(Protocol):
 Ledger = TableLedger | PythonLedger
 
 
+class AsyncLedger(Protocol):
+    """The same state for an event loop, which none of these may block."""
+
+    async def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int, /) -> Decision: ...
+
+    async def allow_many(self, batch: Batch, /) -> None: ...
+
+    async def settle(self, decision: Decision, costs: tuple[int, ...], /) -> None: ...
+
+    async def reset(self, key: bytes, /) -> None: ...
+
+    async def clear(self) -> None: ...
+
+
 class Store(ABC):
     """A place for state, with its settings. One store may serve many limiters, each with a ledger of its own."""
 
     __slots__ = ()
+
+    _spans_processes: ClassVar[bool] = False
 
     @abstractmethod
     def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger: ...

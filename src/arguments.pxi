@@ -31,6 +31,7 @@ cdef inline uint64_t fingerprint_of(const Secrets* secrets, key) except 0:
     cdef const void* data = NULL
     cdef Py_ssize_t size = 0
     cdef long long number
+    cdef uint64_t magnitude
     cdef int overflow
     if isinstance(key, str):
         if PyUnicode_IS_COMPACT_ASCII(key):
@@ -44,7 +45,8 @@ cdef inline uint64_t fingerprint_of(const Secrets* secrets, key) except 0:
     elif isinstance(key, int) or PyIndex_Check(key):
         number = PyLong_AsLongLongAndOverflow(key, &overflow)
         if not overflow:
-            return fingerprint.of_integer(secrets, Integer(-<uint64_t>number if number < 0 else <uint64_t>number, number < 0))
+            magnitude = -<uint64_t>number if number < 0 else <uint64_t>number
+            return fingerprint.of_integer(secrets, Integer(magnitude, number < 0))
     if not data:
         spelling = key_bytes(key)
         data, size = PyBytes_AS_STRING(spelling), PyBytes_GET_SIZE(spelling)

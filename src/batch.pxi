@@ -31,9 +31,10 @@ cdef class Column:
     cdef Py_ssize_t size
 
     def __cinit__(self, values, str name not None):
-        if isinstance(values, (str, bytes, bytearray)) or not (PySequence_Check(values) or PyObject_CheckBuffer(values)):
+        cdef bint is_buffer = PyObject_CheckBuffer(values)
+        if isinstance(values, (str, bytes, bytearray)) or not (is_buffer or PySequence_Check(values)):
             raise TypeError(f"{name} must be a sequence or an integer array, not {type(values).__name__}")
-        if PyObject_CheckBuffer(values):
+        if is_buffer:
             PyObject_GetBuffer(values, &self.buffer, PyBUF_RECORDS_RO)
             if self.buffer.ndim != 1:
                 raise TypeError(f"{name} must have one dimension, not {self.buffer.ndim}")
@@ -74,6 +75,7 @@ cdef class Batch:
     cdef Column keys
     cdef Py_ssize_t width
     cdef Work work
+    cdef Py_ssize_t done
     cdef bytearray flags
     cdef readonly object answers
 
@@ -115,7 +117,7 @@ cdef class Batch:
     cdef int take_fingerprints(self, const Secrets* secrets) except -1:
         cdef Py_ssize_t index
         cdef uint64_t* fingerprints
-        if self.keys.items is not None:
+        if self.keys.items is not None and not self.work.fingerprints:
             self.work.fingerprints = fingerprints = new_words(self.keys.size)
             for index in range(self.keys.size):
                 fingerprints[index] = fingerprint_of(secrets, self.keys.items[index])

@@ -51,6 +51,10 @@ cdef inline uint64_t wait_for(
     return max(wait, delay) if delay > max_delay else wait
 
 
+cdef inline bint in_force(const Table* table, uint64_t version, uint64_t now) noexcept nogil:
+    return now >= load(&table.header.since[version & 1]) and load(&table.header.version) == version
+
+
 cdef inline Verdict lock_free(Table* table, Request request, uint64_t reading, Outcome* outcome) noexcept nogil:
     """For a known key of a table with one bucket or window. `reading` is a batch's recent time, or 0.
 
@@ -77,9 +81,7 @@ cdef inline Verdict lock_free(Table* table, Request request, uint64_t reading, O
             outcome.delay = 0 if wait else counter.delay(rule, unpack(seen), now)
             outcome.marks[0] = counter.mark(rule, after, now, request.costs[0])
         # Only now, after the clock and the rule were read, does this show that they belong with the state.
-        if unlikely(
-            tag_in(seen) != tag or now < load(&table.header.since[version & 1]) or load(&table.header.version) != version
-        ):
+        if unlikely(tag_in(seen) != tag or not in_force(table, version, now)):
             return UNDECIDED
         if wait:
             if fenced or (wait > uptime.MAX_EARLY_NS and not reading):

@@ -10,6 +10,8 @@ from decide cimport ALLOWED, UNDECIDED, Request, Verdict
 from layout cimport MAX_POLICIES, Table
 from rules cimport State
 
+from fastlimit.errors import LockTimeout
+
 
 cdef extern from "Python.h":
     """
@@ -38,11 +40,13 @@ cdef class Gate:
     cdef Py_ssize_t width
     cdef uint64_t bound
     cdef readonly object _ledger
+    cdef public object _room  # the WaitingRoom, once anyone has needed it
+    cdef public bint _crowded  # whether anything is in it
 
     @classmethod
     def _claim_methods(cls):
         """The interpreter's fastest call needs a method to belong to the instance's exact type."""
-        for name in ("allow", "hit", "peek", "allow_many", "_decide"):
+        for name in ("allow", "hit", "peek", "allow_many", "acquire", "_decide", "_grant"):
             method = Gate.__dict__[name]
             if getattr(cls, name) is method:
                 setattr(cls, name, PyDescr_NewMethod(<PyTypeObject*>cls, (<PyMethodDescrObject*>method).d_method))
@@ -61,21 +65,21 @@ cdef class Gate:
         cdef uint64_t costs[MAX_POLICIES]
         cdef Table* table = self.table
         if unlikely(table == NULL):
-            return self.decide(key, cost, True, NEVER).allowed
+            return self.decide(key, cost, True, NEVER, True).allowed
         cdef Request request = Request(fingerprint_of(&table.header.secrets, key), &costs[0], True, NEVER)
         read_costs(cost, costs, self.width)
         cdef Verdict verdict = decide.lock_free(table, request, 0, NULL) if table.lock_free else UNDECIDED
         if verdict == UNDECIDED:
-            return <bint>TableLedger.decide_locked(<TableLedger>self._ledger, &request, NULL)
+            return <bint>TableLedger.decide_locked(<TableLedger>self._ledger, &request, NULL, True)
         return verdict == ALLOWED
 
     def hit(self, key="", cost=1):
         """Consume `cost` if it fits now, and return the Decision."""
-        return self.decide(key, cost, True, NEVER)
+        return self.decide(key, cost, True, NEVER, True)
 
     def peek(self, key="", cost=1):
         """The Decision that `hit` would make, with `remaining` and `reset_after` as they stand. Consumes nothing."""
-        return self.decide(key, cost, False, NEVER)
+        return self.decide(key, cost, False, NEVER, True)
 
     def allow_many(self, keys, costs=1):
         """`allow` on each key in order, as a memoryview of bools. A bad element raises before any is consumed.
@@ -86,11 +90,35 @@ cdef class Gate:
         self._ledger.allow_many(batch)
         return batch.answers
 
-    def _decide(self, key, cost, bint consume, uint64_t max_delay_ns):
-        return self.decide(key, cost, consume, max_delay_ns)
+    def acquire(self, key="", cost=1, timeout=None):
+        """Wait until `cost` fits, in turn with the key's other waiters, and return the allowed Decision.
+
+        Raises RateLimitExceeded, consuming nothing, as soon as it is known that `timeout` seconds will not do.
+        """
+        decision = self.grant(key, cost, timeout)
+        return self._wait(key, cost, timeout) if decision is None else decision
+
+    def _grant(self, key, cost, timeout):
+        return self.grant(key, cost, timeout)
 
     @cython.final
-    cdef Decision decide(self, key, cost, bint consume, uint64_t max_delay):
+    cdef inline Decision grant(self, key, cost, timeout):
+        """The uncontended `acquire`, which never waits for anything. None leaves the call to the waiting room."""
+        if not self.table or (timeout is not None and not (type(timeout) in (int, float) and timeout >= 0)):
+            return None
+        if self._crowded and self._room.holds(key_bytes(key)):
+            return None
+        try:
+            decision = self.decide(key, cost, True, 0, False)
+        except LockTimeout:
+            return None
+        return None if decision.outcome.wait else decision
+
+    def _decide(self, key, cost, bint consume, uint64_t max_delay_ns, bint patient):
+        return self.decide(key, cost, consume, max_delay_ns, patient)
+
+    @cython.final
+    cdef Decision decide(self, key, cost, bint consume, uint64_t max_delay, bint patient):
         cdef Table* table = self.table
         if unlikely(table == NULL):
             answer = self._ledger.decide(key_bytes(key), self._costs(cost), consume, max_delay)
@@ -102,7 +130,7 @@ cdef class Gate:
         cdef TableLedger ledger = <TableLedger>self._ledger
         cdef Era era = ledger.known_era()
         if not table.lock_free or decide.lock_free(table, request, 0, &decision.outcome) == UNDECIDED:
-            ledger.decide_locked(&request, &decision.outcome)
+            ledger.decide_locked(&request, &decision.outcome, patient)
         if unlikely(era.version != decision.outcome.version):
             era = ledger.era_from(era, decision.outcome.version)
             if era.version != decision.outcome.version:  # its numbers came and went unseen: no refund

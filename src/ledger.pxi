@@ -15,7 +15,7 @@ cimport layout
 cimport locks
 cimport renumber
 cimport visit as visits
-from arithmetic cimport excess, round_up
+from arithmetic cimport NEVER, excess, round_up
 from atomics cimport Pair, load, swap, unlikely
 from census cimport Load
 from decide cimport ALLOWED, UNDECIDED, Outcome, Request, Verdict
@@ -26,7 +26,12 @@ from rebuild cimport DONE
 from rules cimport LOG, Rule
 from visit cimport Visit
 
-from fastlimit.errors import StoreError
+from fastlimit.errors import LockTimeout
+
+
+cdef enum:  # how long a call from an event loop may keep it
+    IMPATIENT_NS = 100_000
+    IMPATIENT_KEYS = 8192
 
 
 cdef uint64_t count_shards(uint64_t max_bytes, uint64_t width) noexcept:
@@ -46,6 +51,7 @@ cdef class TableLedger:
     cdef Dial dial
     cdef object label
     cdef uint64_t warned
+    cdef readonly uint64_t patience_ns
 
     cdef int configure(self, tuple policies, Dial dial, bint admit_when_full, label) except -1:
         cdef Table* table = &self.table
@@ -95,10 +101,14 @@ cdef class TableLedger:
             read_rule(policies[index], &rules[index])
         return 0
 
+    @cython.final
+    cdef inline Caller caller(self, bint patient, bint has_gil) noexcept:
+        return Caller(self.patience_ns if patient else <uint64_t>IMPATIENT_NS, has_gil, False)
+
     cdef int conclude(self, bint finished, const Caller* caller) except -1:
         """Say what a call met, now that it holds no lock."""
         if not finished:
-            raise StoreError(f"{self.label} is locked by a process that is stopped or hung; resume or kill it")
+            raise LockTimeout(f"{self.label} is locked by a process that is stopped or hung; resume or kill it")
         if caller.overflowed and swap(&self.warned, 0, 1):
             logging.getLogger("fastlimit").warning(
                 "%s is full, so new keys are %s; raise max_bytes. This is logged once: stats().overflowed counts on.",
@@ -108,8 +118,8 @@ cdef class TableLedger:
         return 0
 
     @cython.final
-    cdef int decide_locked(self, const Request* request, Outcome* outcome) except -1:
-        cdef Caller caller = Caller(True, False)
+    cdef int decide_locked(self, const Request* request, Outcome* outcome, bint patient) except -1:
+        cdef Caller caller = self.caller(patient, True)
         cdef Verdict verdict = decide.locked(&self.table, request, outcome, &caller)
         if unlikely(verdict == UNDECIDED or caller.overflowed):
             self.conclude(verdict != UNDECIDED, &caller)
@@ -152,21 +162,22 @@ cdef class TableLedger:
     def policies(self):
         return self.latest_era().policies
 
-    def allow_many(self, Batch batch not None):
-        cdef Caller caller = Caller(False, False)
-        cdef Py_ssize_t size = batch.keys.size, done
+    def allow_many(self, Batch batch not None, bint patient=True):
+        """An impatient call decides only the next slice of the batch. Returns whether any keys are left."""
+        cdef Py_ssize_t stop = batch.keys.size if patient else min(batch.keys.size, batch.done + IMPATIENT_KEYS)
+        cdef Caller caller = self.caller(patient, stop <= batches.GROUP)  # too brief to be worth losing the GIL
         batch.take_fingerprints(&self.table.header.secrets)
-        if size <= batches.GROUP:  # too brief to be worth losing the GIL to another thread
-            caller.has_gil = True
-            done = batches.run(&self.table, &batch.work, 0, size, &caller)
+        if caller.has_gil:
+            batch.done = batches.run(&self.table, &batch.work, batch.done, stop, &caller)
         else:
             with nogil:
-                done = batches.run(&self.table, &batch.work, 0, size, &caller)
-        self.conclude(done == size, &caller)
+                batch.done = batches.run(&self.table, &batch.work, batch.done, stop, &caller)
+        self.conclude(batch.done == stop, &caller)
+        return stop < batch.keys.size
 
-    def settle(self, Decision decision not None, tuple costs not None):
+    def settle(self, Decision decision not None, tuple costs not None, bint patient=True):
         cdef uint64_t real[MAX_POLICIES]
-        cdef Caller caller = Caller(True, False)
+        cdef Caller caller = self.caller(patient, True)
         cdef Visit visit
         cdef Era era = decision._ticket
         cdef uint64_t key = fingerprint_of(&self.table.header.secrets, decision._key)
@@ -184,22 +195,23 @@ cdef class TableLedger:
         visits.leave(&self.table, &visit)
         self.conclude(status == DONE, &caller)
 
-    def reset(self, bytes key not None):
-        cdef Caller caller = Caller(True, False)
+    def reset(self, bytes key not None, bint patient=True):
+        cdef Caller caller = self.caller(patient, True)
         cdef Visit visit
-        self.conclude(visits.enter(&self.table, &visit, fingerprint_of(&self.table.header.secrets, key), &caller), &caller)
+        cdef uint64_t fingerprint = fingerprint_of(&self.table.header.secrets, key)
+        self.conclude(visits.enter(&self.table, &visit, fingerprint, &caller), &caller)
         amend.reset(&self.table, &visit)
         visits.leave(&self.table, &visit)
 
-    def clear(self):
-        cdef Caller caller = Caller(False, False)
+    def clear(self, bint patient=True):
+        cdef Caller caller = self.caller(patient, False)
         with nogil:
             finished = amend.clear(&self.table, &caller)
         self.conclude(finished, &caller)
 
     def update(self, tuple policies not None):
         cdef Rule rules[MAX_POLICIES]
-        cdef Caller caller = Caller(False, False)
+        cdef Caller caller = self.caller(True, False)
         self.read_rules(policies, rules)
         self.latest_era()  # see every version, so that earlier hits can still be refunded
         with nogil:
@@ -213,7 +225,7 @@ cdef class TableLedger:
     def stats(self):
         """(keys, bytes, overflowed)"""
         cdef Table* table = &self.table
-        cdef Caller caller = Caller(True, False)
+        cdef Caller caller = self.caller(True, True)
         cdef uint64_t index, keys = 0, size = layout.header_bytes(table.width, table.shards)
         cdef Shard shard
         for index in range(table.shards):
@@ -242,7 +254,7 @@ cdef class MemoryLedger(TableLedger):
         self.allocation = calloc(layout.header_bytes(self.table.width, self.table.shards) + CACHE_LINE, 1)
         if not self.allocation:
             raise MemoryError
-        self.table.epoch = EPOCH
+        self.table.epoch, self.patience_ns = EPOCH, NEVER
         self.set_header(<void*>round_up(<uintptr_t>self.allocation, CACHE_LINE))
         self.fill_header()
 

@@ -18,13 +18,14 @@ cdef extern from "Python.h" nogil:
 
 
 cdef struct Caller:
+    uint64_t patience  # ns to wait for a lock
     bint has_gil
     bint overflowed  # set when a decision found the table full
 
 
 cdef enum:
     SPINS = 100
-    YIELDS = 20
+    YIELD_NS = 20_000
 
 
 cdef inline uint64_t identity(Table* table) noexcept nogil:
@@ -51,19 +52,21 @@ cdef inline void release(uint64_t* lock) noexcept nogil:
 
 
 cdef inline bint contend(Table* table, uint64_t* lock, Caller* caller) noexcept nogil:
-    cdef int tries
-    for tries in range(SPINS):
+    cdef int _
+    for _ in range(SPINS):
         relax()
         if load(lock) == 0 and swap(lock, 0, identity(table)):
             return True
     cdef PyThreadState* thread = PyEval_SaveThread() if caller.has_gil else NULL
-    tries = 0
-    while not try_acquire(table, lock):
-        tries += 1
-        if tries < YIELDS:
+    cdef uint64_t start = system.uptime_ns(), waited = 0
+    cdef bint taken = try_acquire(table, lock)
+    while not taken and waited < caller.patience:
+        if waited < YIELD_NS:
             system.yield_cpu()
         else:
             system.nap()
+        waited = system.uptime_ns() - start
+        taken = try_acquire(table, lock)
     if thread:
         PyEval_RestoreThread(thread)
-    return True
+    return taken

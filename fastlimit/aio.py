@@ -1,0 +1,108 @@
+"""A limiter's verbs for asyncio."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
+
+from fastlimit._checks import Seconds
+from fastlimit._core import FOREVER, Batch, Decision, TableLedger, key_bytes, now_ns
+from fastlimit.arguments import Cost, Costs, Key, Keys
+from fastlimit.errors import LockTimeout
+from fastlimit.waiting.turn import wait_in_task
+
+if TYPE_CHECKING:
+    from fastlimit.limiter import Limiter
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
+
+
+class AsyncLimiter:
+    """`limiter.aio`: each verb does what the limiter's own does, and never blocks the event loop.
+
+    It belongs to no loop, so any number may share it.
+    """
+
+    __slots__ = ("_ledger", "_limiter", "_local")
+
+    def __init__(self, limiter: "Limiter") -> None:
+        ledger = limiter._ledger
+        self._limiter = limiter
+        self._local = isinstance(ledger, TableLedger)
+        self._ledger = _AsyncTable(ledger) if isinstance(ledger, TableLedger) else ledger.aio
+
+    async def allow(self, key: Key = "", cost: Cost = 1) -> bool:
+        decision = self._at_once(key, cost, True, FOREVER)
+        return (await self._decide(key, cost, True, FOREVER) if decision is None else decision).allowed
+
+    async def hit(self, key: Key = "", cost: Cost = 1) -> Decision:
+        decision = self._at_once(key, cost, True, FOREVER)
+        return await self._decide(key, cost, True, FOREVER) if decision is None else decision
+
+    async def peek(self, key: Key = "", cost: Cost = 1) -> Decision:
+        return await self._decide(key, cost, False, FOREVER)
+
+    async def acquire(self, key: Key = "", cost: Cost = 1, timeout: Seconds | None = None) -> Decision:
+        return self._limiter._grant(key, cost, timeout) or await wait_in_task(self._limiter, key, cost, timeout)
+
+    async def allow_many(self, keys: Keys, costs: Costs = 1) -> "memoryview[bool]":
+        batch = Batch(keys, costs, len(self._limiter.policies))
+        await self._ledger.allow_many(batch)
+        return batch.answers
+
+    async def settle(self, decision: Decision, cost: Cost) -> None:
+        costs = self._limiter._claim(decision, cost)
+        if costs is not None:
+            await self._ledger.settle(decision, costs)
+            self._limiter._changed(decision._key)
+
+    async def reset(self, key: Key = "") -> None:
+        await self._ledger.reset(key_bytes(key))
+        self._limiter._changed(key, forgotten=True)
+
+    async def clear(self) -> None:
+        await self._ledger.clear()
+        self._limiter._changed(None, forgotten=True)
+
+    def _at_once(self, key: Key, cost: Cost, consume: bool, max_delay_ns: int) -> Decision | None:
+        try:
+            return self._limiter._decide(key, cost, consume, max_delay_ns, False) if self._local else None
+        except LockTimeout:
+            return None
+
+    async def _decide(self, key: Key, cost: Cost, consume: bool, max_delay_ns: int) -> Decision:
+        limiter, ledger = self._limiter, self._ledger
+        if isinstance(ledger, _AsyncTable):
+            return await ledger.persist(limiter._decide, key, cost, consume, max_delay_ns)
+        answer = await ledger.decide(key_bytes(key), limiter._costs(cost), consume, max_delay_ns)
+        return limiter._issue(answer, key, cost, consume)
+
+
+class _AsyncTable:
+    """Calls a table so that the loop runs on while a lock is taken, and between the slices of a batch."""
+
+    def __init__(self, table: TableLedger) -> None:
+        self.table = table
+
+    async def persist(self, verb: Callable[[*Arguments, bool], Result], *arguments: *Arguments) -> Result:
+        start = now_ns()
+        while True:
+            try:
+                return verb(*arguments, False)
+            except LockTimeout:
+                if now_ns() - start > self.table.patience_ns:
+                    raise
+            await asyncio.sleep(0.001)
+
+    async def allow_many(self, batch: Batch) -> None:
+        while await self.persist(self.table.allow_many, batch):
+            await asyncio.sleep(0)
+
+    async def settle(self, decision: Decision, costs: tuple[int, ...]) -> None:
+        await self.persist(self.table.settle, decision, costs)
+
+    async def reset(self, key: bytes) -> None:
+        await self.persist(self.table.reset, key)
+
+    async def clear(self) -> None:
+        await self.persist(self.table.clear)

@@ -1,0 +1,178 @@
+"""One `acquire` that has to wait: its steps are written once, and run by a thread or by a task.
+
+A waiter asks the store for itself, and only when it is first in line. So nothing is ever consumed on behalf of
+one that has timed out or been cancelled.
+"""
+
+import math
+from collections.abc import Generator
+from typing import TYPE_CHECKING, NamedTuple
+
+from fastlimit._checks import SECOND, Seconds, nanoseconds
+from fastlimit._core import FOREVER, Decision, key_bytes, make_decision, now_ns
+from fastlimit.arguments import Cost, Key
+from fastlimit.errors import RateLimitExceeded
+from fastlimit.waiting.room import SITE, Ahead, room_of
+from fastlimit.waiting.waiters import TaskWaiter, ThreadWaiter, Waiter
+
+if TYPE_CHECKING:
+    from fastlimit.limiter import Limiter
+
+_MAX_SLEEP = 3600.0
+_POLL_OTHER_PROCESSES = 1.0  # seconds; their refunds, resets and updates cannot wake a waiter here
+_FIRST_WATCH = 0.05  # seconds until the first look for a head whose event loop has stopped; then it doubles
+# At its deadline, a waiter gives those ahead this long to take permits that are already due, since some of
+# those permits may be its own.
+_GRACE_NS = SECOND // 10
+_GRACE_STEP = 0.001
+
+
+class Ask(NamedTuple):
+    consume: bool
+    max_delay_ns: int
+
+
+Step = Ask | float | None  # ask the store, or sleep for at most so many seconds
+Steps = Generator[Step, Decision | None, Decision]
+
+
+def timeout_ns(timeout: Seconds | None) -> int:
+    return FOREVER if timeout is None or timeout == math.inf else min(nanoseconds("timeout", timeout), FOREVER)
+
+
+class Turn:
+    __slots__ = ("deadline", "for_site", "free", "limiter", "room", "waiter")
+
+    def __init__(self, limiter: "Limiter", waiter: Waiter, cost: Cost, timeout: Seconds | None) -> None:
+        self.limiter, self.waiter, self.room = limiter, waiter, room_of(limiter)
+        self.free = not any(limiter._costs(cost))
+        self.deadline = min(self.room.now() + timeout_ns(timeout), FOREVER - 1)
+        self.for_site = SITE in self.room.lines
+
+    def steps(self, timeout: Seconds | None) -> Steps:
+        room, key = self.room, self.waiter.key
+        decision = None
+        if not room.paused_until(key) and (self.free or not room.holds(key)):
+            # With no one ahead, ask before lining up: callers of a remote store then overlap their round trips.
+            decision = yield from self._ask(True, timeout_ns(timeout))
+            if decision._wait_ns > timeout_ns(timeout) or decision._wait_ns == FOREVER:
+                raise RateLimitExceeded(decision)
+        if not decision:
+            decision = yield from self._queue()
+            room.leave(self.waiter)
+        release = room.now() + decision._delay_ns
+        while room.now() < release:
+            yield from self._sleep(release)
+        return decision
+
+    def _queue(self) -> Steps:
+        room, waiter = self.room, self.waiter
+        while True:
+            ahead = room.line_up(waiter, self.for_site)
+            if ahead:
+                yield from self._follow(ahead)
+            now, paused = room.now(), room.paused_until(waiter.key)
+            decision = yield from self._ask(not paused, max(self.deadline - now, 0))
+            if decision and not paused:
+                return decision
+            due = max(now + decision._wait_ns, paused)
+            if due > self.deadline:
+                raise self._exceeded(decision, due - now)
+            was_for_site, self.for_site = self.for_site, not paused and not decision.policy.per_key
+            if self.for_site and not was_for_site:
+                continue
+            if was_for_site and not self.for_site:
+                room.leave(waiter, site_only=True)
+            room.rest(waiter, due)
+            store = self.limiter._store
+            yield from self._sleep(due, _POLL_OTHER_PROCESSES if store and store._spans_processes else None)
+
+    def _follow(self, ahead: Ahead | None) -> Generator[Step, Decision | None, None]:
+        """Wait to reach the front. That takes no timer, unless there is a deadline or another loop to watch."""
+        room, now = self.room, self.room.now()
+        timed = self.deadline < FOREVER - 1
+        own = yield from self._ask(False, FOREVER)
+        own_due, watch = max(now + own._wait_ns, room.paused_until(self.waiter.key)), _FIRST_WATCH
+        grace_ends = 0 if self.deadline <= now else None
+        while ahead := room.line_up(self.waiter, self.for_site):
+            now, due = room.now(), max(own_due, ahead.due)
+            if due > self.deadline or (grace_ends is not None and now_ns() >= grace_ends):
+                raise self._exceeded(own, due - now)
+            if now >= self.deadline:
+                grace_ends = grace_ends or now_ns() + _GRACE_NS
+                yield _GRACE_STEP
+            else:
+                yield from self._sleep(self.deadline if timed else None, watch if ahead.may_strand else None)
+                watch *= 2
+
+    def _ask(self, consume: bool, max_delay_ns: int) -> Steps:
+        decision = yield Ask(consume, max_delay_ns)
+        assert decision is not None
+        return decision
+
+    def _sleep(self, until: int | None, at_most: float | None = None) -> Generator[Step, Decision | None, None]:
+        """Until the limiter's clock shows `until`, `at_most` real seconds pass, or a wake-up: callers look again."""
+        clock = self.limiter._clock
+        if until is None:
+            yield at_most and min(at_most, _MAX_SLEEP)
+        elif clock is None:
+            yield min(max(until - now_ns(), 0) / SECOND, at_most or _MAX_SLEEP, _MAX_SLEEP)
+        else:
+            try:
+                clock._alarms[self.waiter.wake] = until
+                if clock.now_ns < until:
+                    yield at_most and min(at_most, _MAX_SLEEP)
+            finally:
+                clock._alarms.pop(self.waiter.wake, None)
+
+    @staticmethod
+    def _exceeded(decision: Decision, wait_ns: int) -> RateLimitExceeded:
+        """The policy's own refusal, or one for the longer wait that a pause or the line imposes."""
+        if wait_ns > decision._wait_ns or decision:
+            wait_ns = min(max(wait_ns, 1), FOREVER - 1)
+            decision = make_decision(decision.policy, decision.limit, 0, wait_ns, wait_ns, 0)
+        return RateLimitExceeded(decision)
+
+
+def wait_in_thread(limiter: "Limiter", key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
+    waiter = ThreadWaiter(key_bytes(key))
+    turn = Turn(limiter, waiter, cost, timeout)
+    steps, answer = turn.steps(timeout), None
+    try:
+        while True:
+            try:
+                step = steps.send(answer)
+            except StopIteration as finished:
+                granted: Decision = finished.value
+                return granted
+            if isinstance(step, Ask):
+                answer = limiter._decide(waiter.key, cost, step.consume, step.max_delay_ns, True)
+            else:
+                waiter.sleep(step)
+    except BaseException as error:
+        turn.room.leave(waiter, interrupted=not isinstance(error, RateLimitExceeded))
+        steps.close()
+        if answer and not answer.delay:  # Ctrl-C came between the grant and the return
+            limiter.settle(answer, 0)
+        raise
+
+
+async def wait_in_task(limiter: "Limiter", key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
+    waiter = TaskWaiter(key_bytes(key))
+    turn = Turn(limiter, waiter, cost, timeout)
+    steps, answer = turn.steps(timeout), None
+    try:
+        while True:
+            try:
+                step = steps.send(answer)
+            except StopIteration as finished:
+                granted: Decision = finished.value
+                return granted
+            if isinstance(step, Ask):
+                answer = await limiter.aio._decide(waiter.key, cost, step.consume, step.max_delay_ns)
+            else:
+                await waiter.sleep(step)
+    except BaseException as error:
+        turn.room.leave(waiter, interrupted=isinstance(error, KeyboardInterrupt))
+        steps.close()
+        raise

@@ -1,0 +1,210 @@
+"""acquire, throttle and pause, with threads and with tasks, on a manual clock."""
+
+import asyncio
+import math
+import pickle
+
+import pytest
+
+from fastlimit import FixedWindow, LeakyBucket, RateLimitExceeded, TokenBucket
+from tests.crowd import Crowd
+from tests.helpers import each_kind
+
+
+@pytest.fixture(params=["threads", "tasks", "both"])
+def crowd(request, clock):
+    with Crowd(clock, request.param) as crowd:
+        yield crowd
+
+
+@pytest.fixture
+def tasks(clock):
+    with Crowd(clock, "tasks") as crowd:
+        yield crowd
+
+
+def emptied(limiter, key=""):
+    assert limiter.allow(key, limiter.policies[0].limit)
+    return limiter
+
+
+def test_waits_for_every_policy(make, crowd):
+    limiter = make("1/7s; 5/minute")
+    calls = [crowd.acquire(limiter) for _ in range(6)]
+    crowd.run(until=61)
+    assert [call.ended for call in calls] == [0, 7, 14, 21, 28, 60]
+    assert all(call.result.allowed for call in calls)
+
+
+def test_small_costs_do_not_overtake_a_large_one(make, crowd):
+    limiter = emptied(make(TokenBucket("1/s", burst=5)))
+    calls = [crowd.acquire(limiter, cost=5)]
+    for arrival in (0.5, 1.5):
+        crowd.run(until=arrival, step=0.5)
+        calls.append(crowd.acquire(limiter))
+    assert limiter.peek().allowed  # allow and hit do not queue
+    crowd.run(until=8, step=0.5)
+    assert [call.ended for call in calls] == [5, 6, 7]
+
+
+def test_keys_have_lines_of_their_own(make, crowd):
+    limiter = emptied(make("1/minute"), 42)
+    calls = [crowd.acquire(limiter, key) for key in (42, "other", b"42")]
+    crowd.run(until=120, step=30)
+    assert [call.ended for call in calls] == [60, 0, 120]
+
+
+def test_a_cancelled_waiter_passes_its_turn_on(make, tasks):
+    limiter = emptied(make(TokenBucket("1/s", burst=2)))
+    first, second = tasks.acquire(limiter, cost=2), tasks.acquire(limiter)
+    tasks.run(until=0.5, step=0.5)
+    tasks.cancel(first)
+    tasks.run(until=2, step=0.5)
+    assert second.ended == 1
+    assert limiter.peek().remaining == 1
+
+
+@pytest.mark.parametrize("timeout", [70, 60])
+def test_those_who_cannot_make_their_deadline_raise(make, crowd, timeout):
+    limiter = make("3/minute")
+    calls = [crowd.acquire(limiter, timeout=timeout) for _ in range(10)]
+    crowd.run(until=120, step=10)
+    assert [call.ended for call in calls] == [0] * 3 + [60] * 7
+    assert [isinstance(call.result, RateLimitExceeded) for call in calls] == [False] * 6 + [True] * 4
+    assert limiter.peek().remaining == 3
+
+
+def test_a_follower_times_out_behind_a_head_that_stays(make, crowd):
+    limiter = emptied(make(TokenBucket("1/s", burst=10)))
+    calls = [crowd.acquire(limiter), crowd.acquire(limiter, cost=10), crowd.acquire(limiter, timeout=3)]
+    crowd.run(until=12)
+    assert [call.ended for call in calls] == [1, 11, 3]
+    assert calls[2].result.retry_after == 8
+
+
+@pytest.mark.parametrize(
+    ("cost", "timeout", "wait"), [(1, 0, 4), (1, 3.9, 4), (6, None, math.inf), (6, 1e30, math.inf)]
+)
+def test_a_hopeless_wait_behind_others_raises_at_once(make, crowd, cost, timeout, wait):
+    limiter = emptied(make(TokenBucket("1/s", burst=5)))
+    crowd.acquire(limiter, cost=5)
+    crowd.run(until=1)
+    call = crowd.acquire(limiter, cost=cost, timeout=timeout)
+    assert (call.ended, call.result.retry_after, call.result.decision.allowed) == (1, wait, False)
+
+
+@each_kind()
+def test_a_hopeless_wait_alone_raises_at_once(make, kind):
+    limiter = emptied(make(kind("1/minute")))
+    for cost, timeout, wait in [(1, 0, 60), (1, 59.9, 60), (2, None, math.inf), (2, math.inf, math.inf)]:
+        with pytest.raises(RateLimitExceeded, match="minute") as raised:
+            limiter.acquire(cost=cost, timeout=timeout)
+        assert pickle.loads(pickle.dumps(raised.value)).retry_after == wait
+
+
+def test_a_free_call_does_not_queue(make, crowd):
+    limiter = emptied(make("1/minute"))
+    crowd.acquire(limiter)
+    assert crowd.acquire(limiter, cost=0, timeout=0).result.allowed
+
+
+@pytest.mark.parametrize(("timeout", "error"), [(-1, ValueError), (math.nan, ValueError), ("1", TypeError)])
+def test_a_bad_timeout_consumes_nothing(make, timeout, error):
+    limiter = make("1/minute")
+    with pytest.raises(error, match="timeout"):
+        limiter.acquire(timeout=timeout)
+    with pytest.raises(error, match="timeout"):
+        asyncio.run(limiter.aio.acquire(timeout=timeout))
+    assert limiter.allow()
+
+
+def test_a_leaky_bucket_releases_evenly(make, crowd):
+    limiter = make(LeakyBucket("2/s", capacity=3))
+    calls = [crowd.acquire(limiter) for _ in range(7)]
+    crowd.run(until=4, step=0.25)
+    assert [call.ended for call in calls] == [0, 0.5, 1, 1.5, 2, 2.5, 3]
+
+
+def test_a_leaky_bucket_commits_only_if_the_delay_fits(make, tasks):
+    limiter = make(LeakyBucket("1/s", capacity=5))
+    limiter.allow(cost=2)
+    assert isinstance(tasks.acquire(limiter, timeout=1.9).result, RateLimitExceeded)
+    assert limiter.peek().remaining == 3
+    tasks.cancel(tasks.acquire(limiter, timeout=2))
+    assert limiter.peek().remaining == 2
+
+
+@pytest.mark.parametrize("verb", ["reset", "clear", "settle", "update"])
+@pytest.mark.parametrize("awaited", [False, True])
+def test_changes_wake_waiters(make, crowd, verb, awaited):
+    limiter = make("1/hour")
+    arguments = {"reset": ["a"], "clear": [], "settle": [limiter.hit("a"), 0], "update": ["2/hour"]}[verb]
+    first, second = crowd.acquire(limiter, "a"), crowd.acquire(limiter, "a")
+    if awaited and verb != "update":
+        asyncio.run(getattr(limiter.aio, verb)(*arguments))
+    else:
+        getattr(limiter, verb)(*arguments)
+    crowd.come_to_rest()
+    assert (first.ended, second.ended) == (0, None)
+
+
+def test_an_acquired_decision_can_be_settled(make, crowd):
+    limiter = emptied(make("10/s", "100/minute"))
+    call = crowd.acquire(limiter, cost=(1, 85))
+    crowd.run(until=1)
+    limiter.settle(call.result, (1, 40))
+    assert limiter.peek(cost=(0, 51)).remaining == 50
+
+
+def test_a_pause_holds_back_acquire_and_is_never_shortened(make, crowd):
+    limiter = emptied(make("1/2s"), "a")
+    waiting = crowd.acquire(limiter, "a")
+    for seconds in (3, 5, 1):
+        limiter.pause("a", seconds=seconds)
+    limiter.pause("b", seconds=4)
+    calls = [waiting, crowd.acquire(limiter, "b"), crowd.acquire(limiter, "c"), crowd.acquire(limiter, "b", timeout=3)]
+    assert calls[3].result.retry_after == 4
+    assert limiter.allow("b")
+    crowd.run(until=6)
+    assert [call.ended for call in calls] == [5, 4, 0, 0]
+    limiter.acquire("d")
+    assert not limiter._crowded
+
+
+def test_reset_lifts_a_pause(make, crowd):
+    limiter = make("1/s")
+    limiter.pause(seconds=3600)
+    call = crowd.acquire(limiter)
+    limiter.reset()
+    crowd.come_to_rest()
+    assert call.ended == 0
+
+
+def test_keys_take_turns_at_a_site_wide_budget(make, crowd):
+    limiter = make("1/10s", FixedWindow("1/s", per_key=False))
+    calls = [crowd.acquire(limiter, key) for key in "aabcd"]
+    assert len(crowd.clock._alarms) == 2  # a's second call, and the first of the others
+    crowd.run(until=11)
+    assert [call.ended for call in calls] == [0, 10, 1, 2, 3]
+    assert not limiter._room.lines
+
+
+def test_the_awaitable_verbs(make):
+    limiter = make("3/minute")
+
+    async def main():
+        aio = limiter.aio
+        assert await aio.allow("a") is True
+        decision = await aio.hit("a", 2)
+        assert await aio.peek("a") == limiter.hit("a")
+        await aio.settle(decision, 1)
+        assert list(await aio.allow_many(["a", "a", "b"], [1, 1, 3])) == [True, False, True]
+        await aio.reset("a")
+        assert (await aio.acquire("a")).remaining == 2
+        assert await aio.allow("b") is False
+        await aio.clear()
+        assert await aio.allow("b", 3)
+        with pytest.raises(TypeError, match="NoneType"):
+            await aio.hit(None)
+
+    asyncio.run(main())

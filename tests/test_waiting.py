@@ -1,0 +1,273 @@
+"""Waiting on real clocks, loops, signals and forks, and at random."""
+
+import asyncio
+import random
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from fastlimit import Limiter, RateLimitExceeded, TokenBucket
+from fastlimit.waiting.waiters import TaskWaiter
+from tests.crowd import Crowd
+from tests.helpers import in_threads, run_python
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and fork")
+
+
+@pytest.fixture(params=["asyncio", "uvloop"])
+def run(request):
+    return pytest.importorskip(request.param).run
+
+
+@pytest.fixture
+def sleeps(monkeypatch):
+    """The timeout of each sleep of a task."""
+    seen, real = [], TaskWaiter.sleep
+    monkeypatch.setattr(TaskWaiter, "sleep", lambda waiter, seconds: seen.append(seconds) or real(waiter, seconds))
+    return seen
+
+
+def test_a_crowd_of_tasks_wakes_once_each_in_order(run, sleeps):
+    limiter, order = Limiter("100/5ms"), []
+
+    async def one(number):
+        await limiter.aio.acquire()
+        order.append(number)
+
+    async def main():
+        await asyncio.gather(*map(one, range(10_000)))
+
+    threads = threading.active_count()
+    run(main())
+    assert order == list(range(10_000))
+    assert len(sleeps) < 10_500
+    assert (limiter._room.lines, threading.active_count()) == ({}, threads)
+
+
+def test_waits_shorter_than_the_loops_tick_are_neither_early_nor_busy(run, sleeps):
+    limiter = Limiter(TokenBucket("5000/s", burst=1))
+
+    async def main():
+        for _ in range(201):
+            await limiter.aio.acquire()
+
+    start = time.monotonic()
+    run(main())
+    assert time.monotonic() - start >= 200 / 5000
+    assert len(sleeps) <= 400
+
+
+def test_one_limiter_serves_loops_in_turn_and_at_once(run):
+    limiter = Limiter(TokenBucket("1000/s", burst=1))
+
+    async def main():
+        await asyncio.gather(*(limiter.aio.acquire() for _ in range(20)))
+
+    start = time.monotonic()
+    run(main())
+    in_threads(lambda: run(main()), lambda: asyncio.run(main()), lambda: [limiter.acquire() for _ in range(21)])
+    assert time.monotonic() - start >= 0.08
+
+
+@pytest.mark.parametrize("turns", range(6))
+def test_cancelling_at_any_await_consumes_nothing(run, clock, turns):
+    limiter = Limiter("2/s", clock=clock)
+    limiter.allow(cost=2)
+
+    async def main():
+        doomed, follower = (asyncio.create_task(limiter.aio.acquire()) for _ in range(2))
+        for turn in range(turns):
+            await asyncio.sleep(0)
+            clock.advance(int(turn == 1))
+        doomed.cancel()
+        clock.advance(int(turns < 2))
+        await asyncio.wait([doomed, follower])
+        return doomed.cancelled()
+
+    assert limiter.peek().remaining == 0
+    assert run(main()) == limiter.peek().remaining
+
+
+@pytest.mark.parametrize("arrival", ["before", "after"])
+def test_a_waiter_on_a_stopped_loop_holds_no_one_up(arrival):
+    limiter, loop = Limiter("1/200ms"), asyncio.new_event_loop()
+    limiter.allow()
+    stranded = loop.create_task(limiter.aio.acquire())
+    follower = threading.Thread(target=limiter.acquire, daemon=True)
+    if arrival == "before":
+        loop.call_soon(follower.start)
+    loop.run_until_complete(asyncio.sleep(0.02))
+    if arrival == "after":
+        follower.start()
+    follower.join(10)
+    assert not follower.is_alive()
+    assert loop.run_until_complete(stranded).allowed
+    loop.close()
+
+
+def test_a_blocking_acquire_does_not_wait_for_a_task_that_it_blocks():
+    limiter = Limiter("1/20ms")
+
+    async def main():
+        limiter.allow()
+        task = asyncio.create_task(limiter.aio.acquire())
+        await asyncio.sleep(0)
+        return limiter.acquire(), await task
+
+    assert all(asyncio.run(main()))
+
+
+def test_a_timeout_holds_behind_a_loop_that_is_busy():
+    limiter = Limiter("1/10ms")
+
+    async def main():
+        limiter.allow()
+        task = asyncio.create_task(limiter.aio.acquire())
+        await asyncio.sleep(0)
+        with pytest.raises(RateLimitExceeded):
+            in_threads(lambda: limiter.acquire(timeout=0.05))
+        await task
+
+    asyncio.run(main())
+
+
+def test_a_long_batch_lets_the_loop_run():
+    limiter, turns = Limiter(TokenBucket("1/hour")), 0
+
+    async def main():
+        nonlocal turns
+        batch = asyncio.create_task(limiter.aio.allow_many(np.arange(200_000) // 2))
+        while not batch.done():
+            turns += 1
+            await asyncio.sleep(0)
+        return batch.result()
+
+    assert asyncio.run(main()).tolist() == [True, False] * 100_000
+    assert turns > 10
+
+
+def test_ended_pauses_leave_nothing_behind(clock):
+    limiter = Limiter("1/s", clock=clock)
+    for key in range(1000):
+        limiter.pause(key, seconds=1)
+        limiter.pause(key, seconds=2)
+        clock.advance(1)
+    assert len(limiter._room.pauses) + len(limiter._room.pause_ends) <= 4
+
+
+@posix
+def test_ctrl_c_consumes_nothing_and_passes_the_turn_on():
+    run_python("""
+        import os, signal, threading, time
+        from fastlimit import Limiter, ManualClock, TokenBucket
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        clock = ManualClock()
+        limiter = Limiter(TokenBucket("1/s", burst=5), clock=clock)
+        limiter.allow(cost=3)
+
+        def follow():
+            while not clock._alarms:
+                time.sleep(0.001)
+            threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+            limiter.acquire()
+
+        follower = threading.Thread(target=follow)
+        follower.start()
+        try:
+            limiter.acquire(cost=5)
+        except KeyboardInterrupt:
+            follower.join()
+        assert (limiter.peek().remaining, limiter._room.lines) == (1, {})
+    """)
+
+
+def test_an_interrupt_at_any_call_leaves_the_queue_working():
+    for step in range(1, 10_000):
+        limiter = Limiter(TokenBucket("1/hour", burst=2))
+        limiter.pause(seconds=0.002)
+        left = step
+
+        def trace(frame, event, argument):
+            nonlocal left
+            if event == "call" and "waiting" in frame.f_code.co_filename and not (left := left - 1):
+                raise KeyboardInterrupt
+
+        sys.settrace(trace)
+        try:
+            limiter.acquire()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        assert limiter.acquire(cost=2, timeout=5)
+    assert step > 20
+
+
+@posix
+def test_a_forked_child_does_not_wait_behind_its_parents_waiters():
+    run_python("""
+        import os, threading, time
+        from fastlimit import Limiter, ManualClock
+
+        clock = ManualClock()
+        limiter = Limiter("2/s", clock=clock)
+        limiter.allow()
+        waiter = threading.Thread(target=limiter.acquire, args=("", 2))
+        waiter.start()
+        while not clock._alarms:
+            time.sleep(0.001)
+        if os.fork() == 0:
+            os._exit(0 if limiter.acquire(timeout=0) else 1)
+        assert os.wait()[1] == 0
+        clock.advance(1)
+        waiter.join()
+    """)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_crowd_is_served_in_order_within_the_limit(clock, seed):
+    choose, count = random.Random(seed), 4
+    limiter = Limiter(f"{count}/10s", clock=clock)
+    asked, counted = {}, {"a": [], "b": []}  # (key, cost, deadline) by call; (time, cost) by key
+
+    with Crowd(clock, "both") as crowd:
+        for _ in range(250):
+            now, key = clock.now_ns / 1e9, choose.choice("ab")
+            action = choose.choices(["acquire", "tick", "cancel", "update", "reset"], [8, 10, 2, 1, 0.5])[0]
+            tasks = [call for call in asked if call.task]
+            if action == "acquire":
+                cost, timeout = choose.randint(1, 3), choose.choice([None, None, 0, 4, 10, 25])
+                asked[crowd.acquire(limiter, key, cost, timeout)] = key, cost, timeout is not None and now + timeout
+            elif action == "tick":
+                clock.advance(1)
+            elif action == "cancel" and tasks:
+                crowd.cancel(choose.choice(tasks))
+            elif action == "update":
+                count = choose.randint(3, 8)
+                limiter.update(f"{count}/10s")
+            elif action == "reset":
+                limiter.reset(key)
+                counted[key].clear()
+            crowd.come_to_rest()
+
+            now, blocked = clock.now_ns / 1e9, set()
+            for call, (key, cost, deadline) in list(asked.items()):
+                used = sum(cost for then, cost in counted[key] if then + 10 > now)
+                if call.ended is None:
+                    assert key in blocked or used + cost > count, "left waiting though it fits"
+                    assert deadline is False or now < deadline, "left waiting past its deadline"
+                    blocked.add(key)
+                    continue
+                del asked[call]
+                if not isinstance(call.result, BaseException):
+                    assert key not in blocked, "served out of order"
+                    assert used + cost <= count, "over the limit"
+                    counted[key].append((now, cost))
+            for key, hits in counted.items():
+                used = sum(cost for then, cost in hits if then + 10 > now)
+                assert limiter.peek(key).remaining == max(count - used, 0), "a failed wait consumed something"
