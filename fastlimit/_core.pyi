@@ -86,6 +86,21 @@ class MemoryLedger(TableLedger):
         cls, policies: tuple[Policy, ...], dial: Dial | None, max_bytes: int, admit_when_full: bool, label: str
     ) -> Self: ...
 
+@final
+class SharedLedger(TableLedger):
+    def __new__(
+        cls,
+        policies: tuple[Policy, ...],
+        dial: Dial | None,
+        admit_when_full: bool,
+        label: str,
+        descriptor: int,
+        identity: bytes,
+    ) -> Self: ...
+    def create(self, max_bytes: int) -> None: ...
+    def attach(self, boot: int, namespace_offset: int) -> int: ...
+    def enrol(self) -> None: ...
+
 @disjoint_base
 class Gate:
     def allow(self, key: Key = "", cost: Cost = 1) -> bool: ...

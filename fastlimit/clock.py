@@ -2,8 +2,10 @@
 
 import threading
 from collections.abc import Callable
+from fractions import Fraction
+from typing import Self
 
-from fastlimit._checks import Seconds, nanoseconds, whole
+from fastlimit._checks import SECOND, Seconds, nanoseconds, whole
 from fastlimit._core import Dial
 
 _LAST_NS = 2**63 - 1  # in the year 2262
@@ -25,6 +27,10 @@ class ManualClock(Dial):
         for ring, due in self._alarms.copy().items():
             if due <= self.now_ns:
                 ring()
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Fraction]]:
+        """A copy starts at the same time, and then moves on its own."""
+        return type(self), (Fraction(self.now_ns, SECOND),)
 
     def __repr__(self) -> str:
         return f"<ManualClock at {self.now_ns} ns>"

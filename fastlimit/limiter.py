@@ -1,7 +1,6 @@
 """The Limiter. Its hot verbs (allow, hit, peek, allow_many and acquire) are inherited from the core."""
 
 from collections.abc import Callable
-from typing import NoReturn
 
 from fastlimit._checks import Seconds, nanoseconds
 from fastlimit._core import Decision, Gate, key_bytes
@@ -10,13 +9,15 @@ from fastlimit.arguments import Cost, Key
 from fastlimit.clock import ManualClock
 from fastlimit.memory import MemoryStore
 from fastlimit.policies import Policy, check_update, gather
-from fastlimit.store import Stats, Store
+from fastlimit.store import Ledger, Stats, Store
 from fastlimit.throttle import Throttle
 from fastlimit.urls import store_from_url
 from fastlimit.waiting.room import room_of
 from fastlimit.waiting.turn import wait_in_thread
 
 _DEFAULT_STORE = MemoryStore()
+
+_Pickled = tuple[tuple[Policy, ...], str | None, Store, ManualClock | None]
 
 
 class Limiter(Gate):
@@ -44,7 +45,12 @@ class Limiter(Gate):
             store = store_from_url(store)
         if not isinstance(store, Store | None):
             raise TypeError(f"store must be a store such as MemoryStore(), or a URL, not {type(store).__name__}")
-        self._bind((store or _DEFAULT_STORE)._open(gather(policies), name, clock))
+        if store and store._spans_processes and not name:
+            raise ValueError(f"a limiter on a {type(store).__name__} needs a name=, by which other processes find it")
+        self._attach((store or _DEFAULT_STORE)._open(gather(policies), name, clock), name, store, clock)
+
+    def _attach(self, ledger: Ledger, name: str | None, store: Store | None, clock: ManualClock | None) -> None:
+        self._bind(ledger)
         self._name, self._store, self._clock = name, store, clock
         self._aio: AsyncLimiter | None = None
 
@@ -117,8 +123,17 @@ class Limiter(Gate):
         if self._room:
             self._room.wake(None if key is None else key_bytes(key), unpause=forgotten)
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a limiter in this process's memory cannot be pickled or copied: a copy would count alone")
+    def __getstate__(self) -> _Pickled:
+        if not (self._store and self._store._spans_processes):
+            raise TypeError(
+                "a limiter in this process's memory cannot be pickled or copied: a copy would count alone. "
+                "Give it a SharedStore or a RedisStore."
+            )
+        return self.policies, self._name, self._store, self._clock
+
+    def __setstate__(self, state: _Pickled) -> None:
+        policies, name, store, clock = state
+        self._attach(store._reopen(policies, name, clock), name, store, clock)
 
     def __repr__(self) -> str:
         named = [f"name={self._name!r}"] if self._name is not None else []

@@ -1,5 +1,6 @@
 """The five policies: immutable values that say what a key may spend."""
 
+import hashlib
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from fractions import Fraction
@@ -165,6 +166,12 @@ def gather(given: tuple[Policy | str, ...]) -> tuple[Policy, ...]:
     if not 0 < len(policies) <= MAX_POLICIES:
         raise ValueError(f"a limiter takes 1 to {MAX_POLICIES} policies, not {len(policies)}")
     return tuple(policies)
+
+
+def identity(name: str, policies: tuple[Policy, ...]) -> bytes:
+    """A digest that two limiters have in common exactly if they are to share state. Stored names depend on it."""
+    kinds = ",".join(policy._kind() for policy in policies)
+    return hashlib.sha256(f"{kinds}:{name}".encode("utf-8", "surrogatepass")).digest()
 
 
 def check_update(old: tuple[Policy, ...], new: tuple[Policy, ...]) -> None:

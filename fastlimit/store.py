@@ -67,7 +67,11 @@ class Store(ABC):
 
     __slots__ = ()
 
-    _spans_processes: ClassVar[bool] = False
+    _spans_processes: ClassVar[bool] = False  # then its limiters need a name, and can be pickled
 
     @abstractmethod
     def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger: ...
+
+    def _reopen(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
+        """For an unpickled limiter, whose numbers may be out of date."""
+        return self._open(policies, name, clock)

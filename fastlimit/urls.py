@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from fastlimit.memory import MemoryStore
+from fastlimit.shared import SharedStore
 from fastlimit.store import Store
 
 _TABLE_OPTIONS: dict[str, Callable[[str], Any]] = {"max_bytes": int, "when_full": str}
@@ -15,7 +16,11 @@ def store_from_url(url: str) -> Store:
     parts = urlsplit(url.strip())
     if parts.scheme == "memory" and not parts.netloc and parts.path in ("", "/"):
         return MemoryStore(**_options(parts.query, _TABLE_OPTIONS))
-    raise ValueError("a store's URL must be 'memory://', with any options as its query")
+    if parts.scheme == "shared" and not parts.netloc and parts.path and not parts.fragment:
+        return SharedStore(unquote(parts.path), **_options(parts.query, _TABLE_OPTIONS))
+    raise ValueError(
+        "a store's URL is 'memory://' or 'shared:///a/directory' (with three slashes), and any options as a query"
+    )
 
 
 def _options(query: str, parsers: dict[str, Callable[[str], Any]]) -> dict[str, Any]:

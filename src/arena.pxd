@@ -8,6 +8,7 @@ All but `allowance` need the arena lock.
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
 
+cimport files
 cimport system
 from arithmetic cimport excess, round_up
 from atomics cimport load, store
@@ -27,15 +28,33 @@ cdef inline uint64_t size_of(const Shard* shard) noexcept nogil:
     return shard.region.bytes if shard.region else 0
 
 
+cdef inline uint64_t share(const Table* table) noexcept nogil:
+    """An equal part of the budget for each shard, and one for a rebuild."""
+    return table.budget // (table.shards + 1 + table.has_site) // CACHE_LINE * CACHE_LINE
+
+
+cdef inline bint keeps_pages(const Table* table) noexcept nogil:
+    """A stalled reader that touched a hole in a file would need disk space, and die of SIGBUS if there were none."""
+    return table.file and table.lock_free
+
+
+cdef inline uint64_t span_of(const Table* table, uint64_t size) noexcept nogil:
+    # Where pages are kept, every region stands for a whole share, so that scattered gaps cannot outgrow the budget.
+    return share(table) if size and keeps_pages(table) else size
+
+
+cdef inline uintptr_t end_of(const Table* table, const Shard* shard) noexcept nogil:
+    return <uintptr_t>shard.region + span_of(table, size_of(shard))
+
+
 cdef inline uint64_t allowance(const Table* table, const Shard* shard) noexcept nogil:
     """The largest region that the shard may take, leaving room to rebuild any shard afterwards."""
+    if not table.has_logs:
+        return share(table)
+    # One key's log may dwarf all the rest, so these shards draw on the budget as they need.
     cdef uint64_t used = load(&table.header.used)
     cdef uint64_t spare = excess(table.budget, excess(used, size_of(shard)))
-    cdef uint64_t most
-    if table.has_logs:  # one key's log may dwarf all the rest, so shards cannot have equal shares
-        most = min(excess(table.budget, used), excess(spare, load(&table.header.largest)), spare // 2)
-    else:
-        most = table.budget // (table.shards + 1 + table.has_site)
+    cdef uint64_t most = min(excess(table.budget, used), excess(spare, load(&table.header.largest)), spare // 2)
     return most - most % CACHE_LINE
 
 
@@ -64,7 +83,7 @@ cdef inline uint64_t list_gaps(const Table* table, const Chunk* chunk, Span* gap
             while gaps[at - 1].start > start:
                 gaps[at] = gaps[at - 1]
                 at -= 1
-            gaps[at] = Span(start + size_of(&shard), gaps[at - 1].end)
+            gaps[at] = Span(end_of(table, &shard), gaps[at - 1].end)
             gaps[at - 1].end = start
             count += 1
     return count
@@ -79,12 +98,24 @@ cdef inline Region* allocate(Table* table, uint64_t size) noexcept nogil:
         last = link[0].end - link[0].start
         if last >= size:
             for index in range(list_gaps(table, link[0], gaps)):
-                if gaps[index].end - gaps[index].start >= size:
-                    return <Region*>gaps[index].start
+                if gaps[index].end - gaps[index].start >= span_of(table, size):
+                    return <Region*>gaps[index].start if back(table, gaps[index].start, size) else NULL
         link = &link[0].next
-    cdef Chunk* chunk = new_chunk(max(size, min(4 * last, table.budget // 4)))
+    cdef Chunk* chunk = NULL if table.file else new_chunk(max(size, min(4 * last, table.budget // 4)))
     store(<uint64_t*>link, <uintptr_t>chunk)
     return <Region*>chunk.start if chunk else NULL
+
+
+cdef inline bint back(Table* table, uintptr_t start, uint64_t size) noexcept nogil:
+    """See that the span's pages can be touched."""
+    if not table.file:
+        return True
+    cdef uint64_t page = system.page_size(), offset = start - <uintptr_t>table.file
+    cdef uint64_t first = offset - offset % page, end = round_up(offset + size, page)
+    if not files.reserve(table.descriptor, first, end - first):
+        return False
+    store(&table.file.length, max(table.file.length, end))
+    return True
 
 
 cdef inline void discard(Table* table, Span old) noexcept nogil:
@@ -95,12 +126,14 @@ cdef inline void discard(Table* table, Span old) noexcept nogil:
     cdef uintptr_t start, end
     while not chunk.start <= old.start < chunk.end:
         chunk = chunk.next
-    if not is_mapped(chunk.end - chunk.start):
+    if keeps_pages(table) or not (table.file or is_mapped(chunk.end - chunk.start)):
         return
     for index in range(list_gaps(table, chunk, gaps)):
         start = max(round_up(gaps[index].start, page), old.start - old.start % page)
         end = min(gaps[index].end - gaps[index].end % page, round_up(old.end, page))
-        if start < end:
+        if start < end and table.file:
+            files.discard(<void*>start, end - start)
+        elif start < end:
             system.discard(<void*>start, end - start)
 
 

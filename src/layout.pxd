@@ -19,6 +19,15 @@ cdef enum:
     SITE_FINGERPRINT = 1  # of the one slot in the site's shard
 
 
+cdef struct Preamble:  # what a file holds before its header
+    char magic[16]
+    uint64_t format
+    uint64_t max_bytes
+    Pair clock  # (Unix time minus the host's uptime, the boot that this holds for)
+    uint64_t seal
+    uint64_t length  # that the file has had; anything shorter was truncated
+
+
 cdef struct Header:  # followed by two sets of rules, the shards' views and the shards' locks
     # Read by every decision
     Secrets secrets
@@ -34,7 +43,7 @@ cdef struct Header:  # followed by two sets of rules, the shards' views and the 
     uint64_t largest  # bytes in the largest
     uint64_t overflowed
     uint64_t collisions  # failed compare-and-swaps
-    uint64_t spare
+    uint64_t last_tidied
 
 
 cdef struct Region:  # a shard's memory: this, then its slots, then a heap for their logs' rings
@@ -80,6 +89,11 @@ cdef struct Table:  # one process's handle
     bint admit_when_full
     uint64_t budget  # bytes for regions
     Chunk* chunks
+    uint64_t owner  # what this process writes into a lock
+    uint64_t enrolled  # `system.forks + 1` when `owner` was chosen
+    Preamble* file  # NULL for private memory, which needs nothing below
+    int descriptor
+    void* presence  # the mapping that shows other processes that `owner` lives
 
 
 cdef struct Shard:  # a view, unpacked

@@ -2,12 +2,11 @@ import logging
 import os
 
 cimport cython
-from libc.stdint cimport uint64_t, uintptr_t
-from libc.stdlib cimport calloc, free
+from libc.errno cimport errno
+from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
 cimport amend
-cimport arena
 cimport batches
 cimport census
 cimport decide
@@ -15,18 +14,18 @@ cimport layout
 cimport locks
 cimport renumber
 cimport visit as visits
-from arithmetic cimport NEVER, excess, round_up
+from arithmetic cimport excess
 from atomics cimport Pair, load, swap, unlikely
 from census cimport Load
 from decide cimport ALLOWED, UNDECIDED, Outcome, Request, Verdict
 from fingerprint cimport Secrets
-from layout cimport CACHE_LINE, MAX_POLICIES, MAX_SHARDS, Header, Shard, Table
+from layout cimport MAX_POLICIES, MAX_SHARDS, Header, Shard, Table
 from locks cimport Caller
 from rebuild cimport DONE
 from rules cimport LOG, Rule
 from visit cimport Visit
 
-from fastlimit.errors import LockTimeout
+from fastlimit.errors import LockTimeout, StoreError
 
 
 cdef enum:  # how long a call from an event loop may keep it
@@ -73,10 +72,10 @@ cdef class TableLedger:
         self.era.policies = policies
         return 0
 
-    cdef int set_size(self, uint64_t max_bytes) except -1:
+    cdef int set_size(self, uint64_t max_bytes, uint64_t overhead) except -1:
         cdef Table* table = &self.table
         table.shards = count_shards(max_bytes, table.width)
-        table.budget = excess(max_bytes, layout.header_bytes(table.width, table.shards))
+        table.budget = excess(max_bytes, overhead + layout.header_bytes(table.width, table.shards))
         cdef Load one_key = Load(1, table.width * census.MIN_RING_BYTES if table.has_logs else 0)
         if not census.plan(table, Load(0, 0), one_key, table.budget // (table.shards + 2)).bytes:
             raise ValueError(f"max_bytes={max_bytes} is too small for a key with {table.width} policies")
@@ -107,6 +106,8 @@ cdef class TableLedger:
 
     cdef int conclude(self, bint finished, const Caller* caller) except -1:
         """Say what a call met, now that it holds no lock."""
+        if not finished and not locks.identity(&self.table):
+            raise StoreError(f"this process cannot reopen {self.label}: {os.strerror(errno)}")
         if not finished:
             raise LockTimeout(f"{self.label} is locked by a process that is stopped or hung; resume or kill it")
         if caller.overflowed and swap(&self.warned, 0, 1):
@@ -142,21 +143,26 @@ cdef class TableLedger:
     @cython.final
     cdef Era latest_era(self):
         """Adopt the table's numbers, which another thread or process may have updated."""
-        cdef Rule rules[MAX_POLICIES]
         cdef Era era = self.known_era()
         if era.version == load(&self.table.header.version):
             return era
-        cdef Era latest = Era()
-        latest.version = renumber.read_numbers(&self.table, rules, &latest.since)
-        latest.policies = tuple([
-            policy._renumbered(rules[index].count, rules[index].period, rules[index].limit)
-            for index, policy in enumerate(era.policies)
-        ])
+        cdef Era latest = self.read_era(era.policies)
         with cython.critical_section(self):
             era = self.era  # held, so that nothing is freed, and no Python code runs, in this section
             if era.version < latest.version:
                 era.successor = self.era = latest
             return self.era
+
+    @cython.final
+    cdef Era read_era(self, tuple kinds):
+        cdef Rule rules[MAX_POLICIES]
+        cdef Era era = Era()
+        era.version = renumber.read_rules(&self.table, rules, &era.since)
+        era.policies = tuple([
+            policy._renumbered(rules[index].count, rules[index].period, rules[index].limit)
+            for index, policy in enumerate(kinds)
+        ])
+        return era
 
     @property
     def policies(self):
@@ -239,25 +245,3 @@ cdef class TableLedger:
     def collisions(self):
         """How often a compare-and-swap lost a race."""
         return load(&self.table.header.collisions)
-
-
-@cython.final
-@cython.no_gc_clear
-cdef class MemoryLedger(TableLedger):
-    """A table in this process's own memory."""
-
-    cdef void* allocation
-
-    def __cinit__(self, tuple policies not None, Dial dial, uint64_t max_bytes, bint admit_when_full, label):
-        self.configure(policies, dial, admit_when_full, label)
-        self.set_size(max_bytes)
-        self.allocation = calloc(layout.header_bytes(self.table.width, self.table.shards) + CACHE_LINE, 1)
-        if not self.allocation:
-            raise MemoryError
-        self.table.epoch, self.patience_ns = EPOCH, NEVER
-        self.set_header(<void*>round_up(<uintptr_t>self.allocation, CACHE_LINE))
-        self.fill_header()
-
-    def __dealloc__(self):
-        arena.close(&self.table)
-        free(self.allocation)

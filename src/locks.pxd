@@ -1,12 +1,13 @@
 """A lock is one word that names the process holding it.
 
-Every write under a lock leaves the table valid. So a lock whose owner is gone, as a thread is in a forked child,
-is simply taken over: there is nothing to repair.
+Every write under a lock leaves the table valid. So a lock whose owner is gone, as a killed worker is, or
+a thread in a forked child, is simply taken over: there is nothing to repair. A live owner is never robbed.
 """
 
 from cpython.pystate cimport PyThreadState
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint64_t, uintptr_t
 
+cimport files
 cimport system
 from atomics cimport load, relax, store, swap, unlikely
 from layout cimport Table
@@ -29,21 +30,37 @@ cdef enum:
 
 
 cdef inline uint64_t identity(Table* table) noexcept nogil:
-    return system.forks + 1
+    """0 if this process cannot enrol in the table's file."""
+    if unlikely(load(&table.enrolled) != system.forks + 1):
+        return enrol(table)
+    return load(&table.owner)
 
 
-cdef inline bint is_gone(Table* table, uint64_t owner) noexcept nogil:
-    return owner != identity(table)
+cdef inline uint64_t enrol(Table* table) noexcept nogil:
+    """Threads may race here: each one's number then stays good for the life of the process."""
+    cdef uint64_t owner = system.forks + 1
+    cdef void* presence
+    if table.file:
+        presence = files.enrol(table.descriptor, &owner)
+        if not presence:
+            return 0
+        store(<uint64_t*>&table.presence, <uintptr_t>presence)
+    store(&table.owner, owner)
+    store(&table.enrolled, system.forks + 1)
+    return owner
 
 
 cdef inline bint try_acquire(Table* table, uint64_t* lock) noexcept nogil:
-    cdef uint64_t owner = load(lock)
-    return (owner == 0 or is_gone(table, owner)) and swap(lock, owner, identity(table))
+    cdef uint64_t owner = load(lock), me = identity(table)
+    if not me or owner == me or (owner and table.file and not files.owner_is_gone(table.descriptor, owner)):
+        return False
+    return swap(lock, owner, me)
 
 
 cdef inline bint acquire(Table* table, uint64_t* lock, Caller* caller) noexcept nogil:
-    if unlikely(not swap(lock, 0, identity(table))):
-        return contend(table, lock, caller)
+    cdef uint64_t me = identity(table)
+    if unlikely(not me or not swap(lock, 0, me)):
+        return me and contend(table, lock, caller)
     return True
 
 
@@ -55,7 +72,7 @@ cdef inline bint contend(Table* table, uint64_t* lock, Caller* caller) noexcept 
     cdef int _
     for _ in range(SPINS):
         relax()
-        if load(lock) == 0 and swap(lock, 0, identity(table)):
+        if load(lock) == 0 and try_acquire(table, lock):
             return True
     cdef PyThreadState* thread = PyEval_SaveThread() if caller.has_gil else NULL
     cdef uint64_t start = system.uptime_ns(), waited = 0

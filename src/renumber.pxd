@@ -26,12 +26,13 @@ cdef inline void copy_rule(Rule* target, const Rule* source) noexcept nogil:
         store(<uint64_t*>target + word, load(<const uint64_t*>source + word))
 
 
-cdef inline uint64_t read_numbers(const Table* table, Rule* rules, uint64_t* since) noexcept nogil:
-    """Copy out the rules in force and when they began, with no lock. Returns their version."""
+cdef inline uint64_t read_rules(const Table* table, Rule* rules, uint64_t* since) noexcept nogil:
+    """Copy out the rules in force, and if asked when they began, with no lock. Returns their version."""
     cdef uint64_t policy, version
     while True:
         version = load(&table.header.version)
-        since[0] = stamp(table, version)
+        if since:
+            since[0] = stamp(table, version)
         for policy in range(table.width):
             copy_rule(&rules[policy], &rules_of(table, version)[policy])
         if load(&table.header.version) == version:

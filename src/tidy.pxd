@@ -27,6 +27,7 @@ cdef inline bint next_shard(Table* table, uint64_t now) noexcept nogil:
     cdef bint found
     if now < due or not swap(&table.header.tidy_at, due, now + SECOND):
         return False
+    store(&table.header.last_tidied, now)
     for index in range(table.shards + 1):
         if shard_at(table, index).region and locks.try_acquire(table, &table.locks[index]):
             found = sweep(table, index, now)

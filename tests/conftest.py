@@ -1,11 +1,13 @@
 import itertools
+import sys
+from functools import partial
 
 import pytest
 
-from fastlimit import Limiter, ManualClock, MemoryStore
+from fastlimit import Limiter, ManualClock, MemoryStore, SharedStore
 from fastlimit.reference import ReferenceStore
 
-TABLE_STORES = ["memory"]
+TABLE_STORES = ["memory", "shared"]
 CHECKED_STORES = [*TABLE_STORES]  # against the reference
 STORES = [*CHECKED_STORES, "reference"]
 
@@ -20,6 +22,13 @@ def limiter_maker(store, clock):
 @pytest.fixture
 def memory_store():
     return MemoryStore
+
+
+@pytest.fixture
+def shared_store(tmp_path):
+    if sys.platform != "linux":
+        pytest.skip("SharedStore needs Linux")
+    return partial(SharedStore, tmp_path)
 
 
 @pytest.fixture

@@ -1,0 +1,147 @@
+"""The store for a host's processes: the core's table in a mapped file. This module finds, creates and vets the file."""
+
+import logging
+import os
+import re
+import stat
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakSet
+
+from fastlimit._checks import SECOND
+from fastlimit._core import SharedLedger
+from fastlimit.clock import ManualClock
+from fastlimit.errors import StoreError
+from fastlimit.memory import DEFAULT_MAX_BYTES, WhenFull, check_table_options
+from fastlimit.policies import Policy, identity
+from fastlimit.store import Ledger, Store
+
+_log = logging.getLogger("fastlimit")
+_attached: WeakSet[SharedLedger] = WeakSet()
+
+
+@dataclass(frozen=True, slots=True)
+class SharedStore(Store):
+    """State for all of one user's processes on a Linux host, in a file for each limiter. It outlives them.
+
+    Limiters share state if they have the same directory, name and kinds of policy. `max_bytes` and `when_full`
+    are as for MemoryStore, but a file keeps the `max_bytes` that it was created with.
+    """
+
+    directory: str | os.PathLike[str]
+    max_bytes: int = DEFAULT_MAX_BYTES
+    when_full: WhenFull = "deny"
+
+    _spans_processes = True
+
+    def __post_init__(self) -> None:
+        check_table_options(self.max_bytes, self.when_full)
+        if sys.platform != "linux":
+            raise StoreError("SharedStore works only on Linux; use a RedisStore to share limits here")
+        if not os.fspath(self.directory):
+            raise ValueError("a SharedStore's directory must not be empty")
+        # Absolute, so that a process with another working directory finds the same files.
+        object.__setattr__(self, "directory", str(Path(self.directory).expanduser().absolute()))
+
+    def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
+        ledger = self._reopen(policies, name, clock)
+        if (stored := ledger.policies) != policies:
+            _log.warning("limiter %r changes from %s to %s, in all processes", name, list(stored), list(policies))
+            ledger.update(policies)
+        return ledger
+
+    def _reopen(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
+        assert name
+        digest = identity(name, policies)
+        readable = re.sub(r"[^A-Za-z0-9]+", "_", name[:64])  # only a hint to people; the digest tells files apart
+        path = Path(self.directory, f"{readable}-{digest[:16].hex()}.fastlimit")
+
+        def ledger_on(descriptor: int) -> SharedLedger:
+            return SharedLedger(policies, clock, self.when_full == "allow", str(path), descriptor, digest)
+
+        try:
+            _make_directory(path.parent)
+            if not os.path.lexists(path):
+                _create(path, lambda draft: ledger_on(draft).create(self.max_bytes))
+            try:
+                with _open_private(path) as descriptor:
+                    ledger = ledger_on(descriptor)
+                max_bytes = ledger.attach(_boot(), _namespace_offset())
+            except ValueError as error:
+                raise StoreError(
+                    f"cannot use {path}: {error}. Choose another directory or name; or stop the processes that use "
+                    "this file and remove it, which forgets its counts."
+                ) from None
+        except OSError as error:
+            raise StoreError(f"cannot open {path}: {error}") from error
+        if max_bytes != self.max_bytes:
+            _log.warning("%s keeps max_bytes=%d; to change that, stop its processes and remove it", path, max_bytes)
+        _attached.add(ledger)
+        return ledger
+
+
+def _make_directory(directory: Path) -> None:
+    directory.mkdir(0o700, parents=True, exist_ok=True)
+    for step in (directory, *directory.parents):
+        status = step.lstat()
+        if stat.S_ISLNK(status.st_mode) and status.st_uid not in (0, os.geteuid()):
+            raise PermissionError(f"{step} is another user's symbolic link")
+
+
+def _create(path: Path, fill: Callable[[int], None]) -> None:
+    """The file appears whole or not at all, and of those who race to create it, one wins."""
+    descriptor, draft = tempfile.mkstemp(".draft", path.name, path.parent)
+    try:
+        fill(descriptor)
+        os.fsync(descriptor)
+        with suppress(FileExistsError, FileNotFoundError):  # another won, and may have removed this draft
+            os.link(draft, path)
+        for left in path.parent.glob(f"{path.name}*.draft"):  # by any who were killed here
+            with suppress(OSError):
+                left.unlink()
+    finally:
+        os.close(descriptor)
+        Path(draft).unlink(missing_ok=True)
+
+
+@contextmanager
+def _open_private(path: Path) -> Iterator[int]:
+    if not stat.S_ISREG(path.lstat().st_mode):
+        raise ValueError("it is a symbolic link, or not a regular file")
+    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        status = os.fstat(descriptor)
+        if status.st_uid != os.geteuid():
+            raise ValueError(f"it belongs to another user (uid {status.st_uid})")
+        if status.st_mode & 0o077:
+            raise ValueError("other users have access to it, so its mode must be set back to 600")
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _boot() -> int:
+    return uuid.UUID(Path("/proc/sys/kernel/random/boot_id").read_text().strip()).int % 2**64
+
+
+def _namespace_offset() -> int:
+    """How far this time namespace's uptime is ahead of the host's, modulo 2**64."""
+    with suppress(FileNotFoundError):  # a kernel without time namespaces
+        for clock, seconds, ns in map(str.split, Path("/proc/self/timens_offsets").read_text().splitlines()):
+            if clock in ("boottime", "7"):
+                return (int(seconds) * SECOND + int(ns)) % 2**64
+    return 0
+
+
+def _enrol_child() -> None:
+    for ledger in list(_attached):
+        ledger.enrol()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_enrol_child)

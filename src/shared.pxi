@@ -1,0 +1,150 @@
+import os
+
+cimport cython
+from cpython.exc cimport PyErr_SetFromErrno
+from libc.stdint cimport uint8_t, uint64_t, uintptr_t
+from libc.string cimport memcmp, memcpy
+
+cimport audit
+cimport files
+cimport layout
+cimport locks
+cimport renumber
+cimport siphash
+cimport system
+from arithmetic cimport SECOND, round_up
+from atomics cimport Pair, load, load_pair, swap_pair
+from fingerprint cimport Secrets
+from layout cimport MAX_POLICIES, Chunk, Preamble, Shard
+from locks cimport Caller
+from rules cimport Rule
+
+
+cdef enum:
+    FORMAT = 1
+    PATIENCE_SECONDS = 2
+
+cdef const char* MAGIC = b"fastlimit table\n"
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class SharedLedger(TableLedger):
+    """A table in a mapped file. `create` or `attach` it once; a file that will not do raises ValueError."""
+
+    cdef Chunk chunk
+    cdef uint64_t mapped
+    cdef bint has_descriptor
+    cdef bytes identity
+    cdef object __weakref__
+
+    def __cinit__(
+        self, tuple policies not None, Dial dial, bint admit_when_full, label, descriptor, bytes identity not None
+    ):
+        self.configure(policies, dial, admit_when_full, label)
+        self.identity = identity
+        self.table.descriptor, self.has_descriptor = os.dup(descriptor), True
+        self.patience_ns = PATIENCE_SECONDS * SECOND
+
+    def __dealloc__(self):
+        if self.table.presence and self.table.enrolled == system.forks + 1:
+            system.unmap(self.table.presence, 1)
+        if self.table.file:
+            system.unmap(self.table.file, self.mapped)
+        if self.has_descriptor:
+            files.close(self.table.descriptor)
+
+    cdef uint64_t header_end(self) noexcept:
+        return sizeof(Preamble) + layout.header_bytes(self.table.width, self.table.shards)
+
+    cdef int map(self, uint64_t max_bytes) except -1:
+        self.set_size(max_bytes, sizeof(Preamble))
+        # However regions lie, one of the gaps among them then fits any region that the budget allows.
+        cdef uint64_t span = self.table.budget * (1 if self.table.lock_free else self.table.shards // 2 + 3)
+        self.mapped = self.header_end() + span
+        self.table.file = <Preamble*>files.map(self.table.descriptor, self.mapped)
+        if not self.table.file:
+            PyErr_SetFromErrno(OSError)
+        self.set_header(self.table.file + 1)
+        cdef uintptr_t start = <uintptr_t>self.table.file
+        self.chunk = Chunk(NULL, start + self.header_end(), start + self.mapped)
+        self.table.chunks = &self.chunk
+        return 0
+
+    cdef uint64_t seal(self):
+        """Covers what never changes: whose file it is, its size limit and its secrets."""
+        cdef Secrets* secrets = &self.table.header.secrets
+        cdef bytes sealed = self.identity + b"%d" % self.table.file.max_bytes + (<char*>secrets)[:sizeof(Secrets)]
+        return siphash.of_bytes(&secrets.text, <const uint8_t*><char*>sealed, len(sealed))
+
+    def create(self, uint64_t max_bytes):
+        """Write an empty table into the file, which no one else can see yet."""
+        self.map(max_bytes)
+        cdef uint64_t length = round_up(self.header_end(), system.page_size())
+        if not files.reserve(self.table.descriptor, 0, length):
+            PyErr_SetFromErrno(OSError)
+        self.fill_header()
+        cdef Preamble* preamble = self.table.file
+        memcpy(preamble.magic, MAGIC, sizeof(preamble.magic))
+        preamble.format, preamble.max_bytes, preamble.length = FORMAT, max_bytes, length
+        preamble.seal = self.seal()
+
+    def attach(self, uint64_t boot, uint64_t namespace_offset):
+        """Check the file, leaving it as it is if it is bad, then join it. Returns its `max_bytes`."""
+        cdef Preamble preamble
+        cdef bytes start = os.pread(self.table.descriptor, sizeof(Preamble), 0)
+        if len(start) < <Py_ssize_t>sizeof(Preamble):
+            raise ValueError("it is truncated, or is not a fastlimit table")
+        memcpy(&preamble, <char*>start, sizeof(Preamble))
+        if memcmp(preamble.magic, MAGIC, sizeof(preamble.magic)) != 0:
+            raise ValueError("it is not a fastlimit table")
+        if preamble.format != FORMAT:
+            raise ValueError(f"its format is version {preamble.format}, and this release reads version {<int>FORMAT}")
+        if files.size(self.table.descriptor) < preamble.length:
+            raise ValueError("it is truncated")
+        if preamble.max_bytes > 1ULL << 40:
+            raise ValueError("it is damaged")
+        self.map(preamble.max_bytes)
+        if preamble.length < self.header_end() or preamble.seal != self.seal():
+            raise ValueError("it is damaged, or belongs to another limiter")
+        if not self.is_sound():
+            raise ValueError("it is damaged")
+        self.table.epoch = self.adopt_epoch(boot, namespace_offset)
+        self.era = self.read_era(self.era.policies)
+        return preamble.max_bytes
+
+    cdef bint is_sound(self) except -1:
+        cdef Rule expected[MAX_POLICIES]
+        cdef Rule stored[MAX_POLICIES]
+        cdef Caller caller = self.caller(True, True)
+        cdef uint64_t index
+        cdef Shard shard
+        self.read_rules(self.era.policies, expected)
+        renumber.read_rules(&self.table, stored, NULL)
+        cdef bint sound = audit.rules_are_sound(&self.table, stored, expected)
+        self.conclude(locks.acquire(&self.table, &self.table.header.arena_lock, &caller), &caller)
+        sound &= audit.regions_are_sound(&self.table)
+        locks.release(&self.table.header.arena_lock)
+        for index in range(self.table.shards + 1):
+            if not sound:
+                break
+            self.conclude(locks.acquire(&self.table, &self.table.locks[index], &caller), &caller)
+            shard = layout.shard_at(&self.table, index)
+            sound = not shard.region or audit.shard_is_sound(&self.table, &shard, expected)
+            locks.release(&self.table.locks[index])
+        return sound
+
+    cdef uint64_t adopt_epoch(self, uint64_t boot, uint64_t namespace_offset) noexcept:
+        """All processes add one offset to the host's uptime. The first after a boot sets it, from Unix time."""
+        cdef Pair seen = load_pair(&self.table.file.clock)
+        cdef uint64_t uptime = system.uptime_ns(), now = uptime + EPOCH
+        cdef uint64_t last_used = load(&self.table.header.last_tidied)
+        if seen.high != boot:
+            if now < last_used:  # the date has gone back; any use came within a second of that tidying
+                now = last_used + SECOND
+            swap_pair(&self.table.file.clock, seen, Pair(now - uptime + namespace_offset, boot))
+        return load_pair(&self.table.file.clock).low - namespace_offset
+
+    def enrol(self):
+        """Join the file in a forked child. Its first lock would do so too, but perhaps with fewer privileges."""
+        locks.identity(&self.table)
