@@ -4,7 +4,6 @@ from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memcmp
 
 cimport arena
-cimport bucket
 cimport census
 cimport counter
 cimport hitlog
@@ -26,8 +25,7 @@ cdef inline bint rules_are_sound(const Table* table, const Rule* stored, const R
         rule.count, rule.period, rule.limit = stored[policy].count, stored[policy].period, stored[policy].limit
         if not 0 < rule.period <= 366 * 86_400 * SECOND or max(rule.count, rule.limit) > MAX_AMOUNT:
             return False
-        if counter.is_bucket(&rule) and rule.count:
-            bucket.prepare(&rule)
+        counter.prepare(&rule)
         if memcmp(&rule, &stored[policy], sizeof(Rule)) != 0:
             return False
     return True

@@ -2,15 +2,16 @@
 
 from libc.stdint cimport uint8_t, uint64_t
 
-cimport decide
 cimport fingerprint
+cimport general
 cimport integers
+cimport shortcuts
 from arithmetic cimport NEVER
 from atomics cimport prefetch, unlikely
-from decide cimport UNDECIDED, Request, Verdict
 from integers cimport Integers
 from layout cimport Shard, Table, home, read_clock, shard_at, shard_index, slot_at
 from locks cimport Caller
+from outcomes cimport UNDECIDED, Request, Verdict
 
 
 cdef enum:
@@ -40,10 +41,10 @@ cdef inline Py_ssize_t run(
             fingerprints[offset] = fetch(table, work, start + offset)
         reading = read_clock(table, False)
         for offset in range(size):
-            request = Request(fingerprints[offset], work.costs + (start + offset) * work.row_step, True, NEVER)
-            verdict = decide.lock_free(table, request, reading, NULL) if table.lock_free else UNDECIDED
+            request = Request(fingerprints[offset], work.costs + (start + offset) * work.row_step, True, NEVER, reading)
+            verdict = shortcuts.decide(table, request, NULL)
             if unlikely(verdict == UNDECIDED):
-                verdict = decide.locked(table, &request, NULL, caller)
+                verdict = general.decide(table, request, NULL, caller)
                 if verdict == UNDECIDED:
                     return start + offset
             work.answers[start + offset] = verdict

@@ -13,6 +13,14 @@ cdef inline bint is_bucket(const Rule* rule) noexcept nogil:
     return rule.kind < WINDOW
 
 
+cdef inline void prepare(Rule* rule) noexcept nogil:
+    """Work out the fields that follow from the policy's numbers."""
+    if is_bucket(rule) and rule.count:
+        bucket.prepare(rule)
+    elif rule.segments:
+        rule.step.time = rule.period // rule.segments
+
+
 cdef inline State charged(const Rule* rule, State state, uint64_t now, uint64_t cost) noexcept nogil:
     if is_bucket(rule):
         return bucket.charged(rule, state, now, cost)
@@ -43,6 +51,14 @@ cdef inline uint64_t reset_after(const Rule* rule, State state, uint64_t now) no
 
 cdef inline uint64_t delay(const Rule* rule, State state, uint64_t now) noexcept nogil:
     return reset_after(rule, state, now) if rule.kind == LEAKY_BUCKET else 0
+
+
+cdef inline uint64_t attempt_within(
+    const Rule* rule, State state, uint64_t now, uint64_t cost, uint64_t max_delay, State* after
+) noexcept nogil:
+    """As `attempt`, but a delay over `max_delay` must be waited out first."""
+    cdef uint64_t wait = attempt(rule, state, now, cost, after), held = delay(rule, state, now)
+    return max(wait, held) if held > max_delay else wait
 
 
 cdef inline State mark(const Rule* rule, State after, uint64_t now, uint64_t cost) noexcept nogil:

@@ -4,7 +4,7 @@ from libc.math cimport INFINITY, nextafter
 from libc.stdint cimport uint64_t
 
 from arithmetic cimport NEVER, SECOND
-from decide cimport Outcome
+from outcomes cimport Outcome
 from rules cimport State
 
 

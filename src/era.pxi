@@ -2,7 +2,6 @@ cimport cython
 from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
-cimport bucket
 cimport counter
 from rules cimport Rule, State
 
@@ -10,8 +9,7 @@ from rules cimport Rule, State
 cdef int read_rule(policy, Rule* rule) except -1:
     memset(rule, 0, sizeof(Rule))
     rule.kind, rule.site_wide, rule.segments, rule.count, rule.period, rule.limit = policy._numbers()
-    if counter.is_bucket(rule) and rule.count:
-        bucket.prepare(rule)
+    counter.prepare(rule)
     return 0
 
 

@@ -3,11 +3,11 @@ from cpython.object cimport PyTypeObject
 from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
-cimport decide
+cimport shortcuts
 from arithmetic cimport NEVER
 from atomics cimport swap, unlikely
-from decide cimport ALLOWED, UNDECIDED, Request, Verdict
 from layout cimport MAX_POLICIES, Table
+from outcomes cimport ALLOWED, UNDECIDED, Request, Verdict
 from rules cimport State
 
 from fastlimit.errors import LockTimeout
@@ -66,11 +66,11 @@ cdef class Gate:
         cdef Table* table = self.table
         if unlikely(table == NULL):
             return self.decide(key, cost, True, NEVER, True).allowed
-        cdef Request request = Request(fingerprint_of(&table.header.secrets, key), &costs[0], True, NEVER)
+        cdef Request request = Request(fingerprint_of(&table.header.secrets, key), &costs[0], True, NEVER, 0)
         read_costs(cost, costs, self.width)
-        cdef Verdict verdict = decide.lock_free(table, request, 0, NULL) if table.lock_free else UNDECIDED
+        cdef Verdict verdict = shortcuts.decide(table, request, NULL)
         if verdict == UNDECIDED:
-            return <bint>TableLedger.decide_locked(<TableLedger>self._ledger, &request, NULL, True)
+            return <bint>TableLedger.decide(<TableLedger>self._ledger, request, NULL, True)
         return verdict == ALLOWED
 
     def hit(self, key="", cost=1):
@@ -125,12 +125,13 @@ cdef class Gate:
             return self._issue(answer, key, cost, consume)
         cdef Decision decision = Decision.__new__(Decision)
         decision.make_room(self.width)
-        cdef Request request = Request(fingerprint_of(&table.header.secrets, key), decision.costs, consume, max_delay)
+        cdef uint64_t fingerprint = fingerprint_of(&table.header.secrets, key)
+        cdef Request request = Request(fingerprint, decision.costs, consume, max_delay, 0)
         read_costs(cost, decision.costs, self.width)
         cdef TableLedger ledger = <TableLedger>self._ledger
         cdef Era era = ledger.known_era()
-        if not table.lock_free or decide.lock_free(table, request, 0, &decision.outcome) == UNDECIDED:
-            ledger.decide_locked(&request, &decision.outcome, patient)
+        if shortcuts.decide(table, request, &decision.outcome) == UNDECIDED:
+            ledger.decide(request, &decision.outcome, patient)
         if unlikely(era.version != decision.outcome.version):
             era = ledger.era_from(era, decision.outcome.version)
             if era.version != decision.outcome.version:  # its numbers came and went unseen: no refund

@@ -54,7 +54,8 @@ cdef inline Ring view(const Log* log, char* region) noexcept nogil:
 
 cdef inline Ring view_at(const Log* log, char* region, uint64_t now) noexcept nogil:
     cdef Ring ring = view(log, region)
-    ring.passed = first_past(&ring, False, now) - 1
+    if length(&ring) and entry(&ring, ring.passed + 1).expiry <= now:
+        ring.passed = first_past(&ring, False, now) - 1
     return ring
 
 
@@ -106,13 +107,20 @@ cdef inline uint64_t wait(const Rule* rule, const Ring* ring, uint64_t now, uint
     return entry(ring, first_past(ring, True, lacking - 1)).expiry - now
 
 
-cdef inline bint must_grow(const Rule* rule, const Ring* ring, uint64_t now) noexcept nogil:
-    return length(ring) == ring.mask < 1U << MAX_ORDER and idle_at(ring) < expiry(rule, now)
+cdef inline uint64_t next_expiry(const Rule* rule, const Ring* ring, uint64_t now, uint64_t since) noexcept nogil:
+    """Of a hit made now. `since` is when the rule began: an entry from before may not mark one of its segments."""
+    cdef uint64_t newest = idle_at(ring)
+    if since + rule.period <= newest and now + rule.period < newest + rule.step.time:
+        return newest  # still in its segment, which saves three divisions
+    return max(expiry(rule, now), newest)
 
 
-cdef inline uint64_t charge(const Rule* rule, Log* log, Ring* ring, uint64_t now, uint64_t cost) noexcept nogil:
-    """Returns the expiry of the entry that took the cost. A full ring merges it into the newest entry."""
-    cdef uint64_t until = max(expiry(rule, now), idle_at(ring))
+cdef inline bint must_grow(const Ring* ring, uint64_t until) noexcept nogil:
+    return length(ring) == ring.mask < 1U << MAX_ORDER and idle_at(ring) < until
+
+
+cdef inline void charge(Log* log, Ring* ring, uint64_t until, uint64_t cost) noexcept nogil:
+    """A full ring merges the cost into its newest entry, at the later expiry."""
     cdef uint64_t total = entry(ring, ring.newest).total
     cdef uint64_t held = 0
     cost = min(cost, MAX_COST - used(ring))
@@ -124,7 +132,6 @@ cdef inline uint64_t charge(const Rule* rule, Log* log, Ring* ring, uint64_t now
     store(&entry(ring, ring.newest).expiry, until)
     store(&entry(ring, ring.newest).total, total + min(cost, excess(MAX_AMOUNT, held)))
     store32(&log.newest, ring.newest)
-    return until
 
 
 cdef inline void refund(Log* log, Ring* ring, uint64_t until, uint64_t cost) noexcept nogil:

@@ -58,7 +58,8 @@ cdef struct Region:  # a shard's memory: this, then its slots, then a heap for t
     uint64_t forgotten  # of those, keys that were reset
     uint64_t heap_start
     uint64_t heap_top
-    uint64_t padding[2]
+    uint64_t latest  # the last time that a holder of its lock went by
+    uint64_t padding
 
 
 cdef struct Slot:  # followed by a cell for each policy
@@ -124,6 +125,17 @@ cdef inline uint64_t read_clock(const Table* table, bint fenced) noexcept nogil:
     if unlikely(table.dial != NULL):
         return load(table.dial)
     return uptime.read(fenced) + table.epoch
+
+
+cdef inline uint64_t read_clock_in(const Table* table, Region* region, uint64_t reading) noexcept nogil:
+    """The time for the holder of a shard's lock: no earlier than anything that was done to the shard.
+
+    `reading` is a batch's recent time, or 0. Lock-free callers leave no time in the region, so there it takes a fence.
+    """
+    if unlikely(table.dial != NULL or table.lock_free or region == NULL):
+        return read_clock(table, True)
+    region.latest = max(reading or read_clock(table, False), region.latest)
+    return region.latest
 
 
 cdef inline Rule* rules_of(const Table* table, uint64_t version) noexcept nogil:

@@ -9,7 +9,7 @@ from libc.string cimport memcpy
 cimport amend
 cimport batches
 cimport census
-cimport decide
+cimport general
 cimport layout
 cimport locks
 cimport renumber
@@ -17,10 +17,10 @@ cimport visit as visits
 from arithmetic cimport excess
 from atomics cimport Pair, load, swap, unlikely
 from census cimport Load
-from decide cimport ALLOWED, UNDECIDED, Outcome, Request, Verdict
 from fingerprint cimport Secrets
 from layout cimport MAX_POLICIES, MAX_SHARDS, Header, Shard, Table
 from locks cimport Caller
+from outcomes cimport ALLOWED, UNDECIDED, Outcome, Request, Verdict
 from rebuild cimport DONE
 from rules cimport LOG, Rule
 from visit cimport Visit
@@ -119,9 +119,9 @@ cdef class TableLedger:
         return 0
 
     @cython.final
-    cdef int decide_locked(self, const Request* request, Outcome* outcome, bint patient) except -1:
+    cdef int decide(self, Request request, Outcome* outcome, bint patient) except -1:
         cdef Caller caller = self.caller(patient, True)
-        cdef Verdict verdict = decide.locked(&self.table, request, outcome, &caller)
+        cdef Verdict verdict = general.decide(&self.table, request, outcome, &caller)
         if unlikely(verdict == UNDECIDED or caller.overflowed):
             self.conclude(verdict != UNDECIDED, &caller)
         return verdict == ALLOWED
@@ -189,7 +189,7 @@ cdef class TableLedger:
         cdef uint64_t key = fingerprint_of(&self.table.header.secrets, decision._key)
         read_costs(costs, real, self.table.width)
         while True:
-            self.conclude(visits.enter(&self.table, &visit, key, &caller), &caller)
+            self.conclude(visits.enter(&self.table, &visit, key, 0, &caller), &caller)
             if visit.version == era.version:
                 break
             visits.leave(&self.table, &visit)
@@ -205,7 +205,7 @@ cdef class TableLedger:
         cdef Caller caller = self.caller(patient, True)
         cdef Visit visit
         cdef uint64_t fingerprint = fingerprint_of(&self.table.header.secrets, key)
-        self.conclude(visits.enter(&self.table, &visit, fingerprint, &caller), &caller)
+        self.conclude(visits.enter(&self.table, &visit, fingerprint, 0, &caller), &caller)
         amend.reset(&self.table, &visit)
         visits.leave(&self.table, &visit)
 

@@ -57,10 +57,14 @@ cdef inline bint try_acquire(Table* table, uint64_t* lock) noexcept nogil:
     return swap(lock, owner, me)
 
 
-cdef inline bint acquire(Table* table, uint64_t* lock, Caller* caller) noexcept nogil:
+cdef inline bint acquire_if_free(Table* table, uint64_t* lock) noexcept nogil:
     cdef uint64_t me = identity(table)
-    if unlikely(not me or not swap(lock, 0, me)):
-        return me and contend(table, lock, caller)
+    return me and swap(lock, 0, me)
+
+
+cdef inline bint acquire(Table* table, uint64_t* lock, Caller* caller) noexcept nogil:
+    if unlikely(not acquire_if_free(table, lock)):
+        return identity(table) and contend(table, lock, caller)
     return True
 
 
@@ -72,7 +76,7 @@ cdef inline bint contend(Table* table, uint64_t* lock, Caller* caller) noexcept 
     cdef int _
     for _ in range(SPINS):
         relax()
-        if load(lock) == 0 and try_acquire(table, lock):
+        if load(lock) == 0 and acquire_if_free(table, lock):
             return True
     cdef PyThreadState* thread = PyEval_SaveThread() if caller.has_gil else NULL
     cdef uint64_t start = system.uptime_ns(), waited = 0

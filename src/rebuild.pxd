@@ -74,6 +74,7 @@ cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t vers
     memset(region, 0, heap_start)
     region.bytes, region.max_keys, region.version = plan.bytes, plan.max_keys, version
     region.heap_start = region.heap_top = heap_start
+    region.latest = now
     schedule(region, found.room_at, now)
     copy_keys(table, shard, &fresh, cutoff, now)
     replace(table, shard, fresh)

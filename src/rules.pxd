@@ -25,7 +25,7 @@ cdef struct Rule:  # all words, so that it can be copied with atomic loads
     uint64_t count
     uint64_t period
     uint64_t limit
-    State step  # buckets: the time that one token takes
+    State step  # buckets: the time that one token takes; otherwise, the shortest segment's
     State span  # buckets: the time that `limit` tokens take
     uint64_t max_debt  # buckets: ns
 

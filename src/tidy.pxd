@@ -9,7 +9,7 @@ cimport renumber
 from arithmetic cimport SECOND
 from atomics cimport load, store, swap, unlikely
 from census cimport Census, Load
-from layout cimport Shard, Table, read_clock, shard_at
+from layout cimport Shard, Table, read_clock_in, shard_at
 
 
 cdef enum:
@@ -42,7 +42,7 @@ cdef inline bint sweep(Table* table, uint64_t index, uint64_t due) noexcept nogi
     cdef Shard shard = shard_at(table, index)
     if not shard.region or due < shard.region.tidy_at:
         return False
-    cdef uint64_t now = read_clock(table, True), version = load(&table.header.version)
+    cdef uint64_t now = read_clock_in(table, shard.region, 0), version = load(&table.header.version)
     renumber.catch_up(table, &shard, version)
     cdef uint64_t slots = SAMPLE_SLOTS + (shard.region.heap_top - shard.region.heap_start) // HEAP_PER_SAMPLE
     cdef Census sample = census.take(table, &shard, slots, rebuild.lingering(table, now), now)

@@ -13,7 +13,7 @@ from atomics cimport Pair, increment, load, load_pair, store, store_pair, unlike
 from census cimport Load
 from hitlog cimport Entry, Log, Ring
 from layout cimport (
-    MAX_POLICIES, SITE_FINGERPRINT, Shard, Slot, Table, cells, freeze, pack, probe, read_clock, rules_of, serves,
+    MAX_POLICIES, SITE_FINGERPRINT, Shard, Slot, Table, cells, freeze, pack, probe, read_clock_in, rules_of, serves,
     shard_at, shard_index, stamp, tag_of, thaw, unpack,
 )
 from locks cimport Caller
@@ -33,12 +33,16 @@ cdef struct Visit:
     uint64_t last
     uint64_t version
     const Rule* rules
+    uint64_t since
     uint64_t now
     Entry blank  # the ring of a new key
     Ring rings[MAX_POLICIES]  # of the policies that are logs
 
 
-cdef inline bint enter(Table* table, Visit* visit, uint64_t fingerprint, Caller* caller) noexcept nogil:
+cdef inline bint enter(
+    Table* table, Visit* visit, uint64_t fingerprint, uint64_t reading, Caller* caller
+) noexcept nogil:
+    """`reading` is a batch's recent time, or 0."""
     cdef uint64_t side
     visit.first, visit.last = not table.has_keys, table.has_site
     visit.seats[0].shard.index, visit.seats[0].fingerprint = shard_index(table, fingerprint), fingerprint
@@ -52,12 +56,13 @@ cdef inline bint enter(Table* table, Visit* visit, uint64_t fingerprint, Caller*
         visit.seats[side].shard = shard_at(table, visit.seats[side].shard.index)
     while True:
         visit.version = load(&table.header.version)
-        stamp(table, visit.version)
+        visit.now = visit.since = stamp(table, visit.version)
         for side in range(visit.first, visit.last + 1):
             renumber.catch_up(table, &visit.seats[side].shard, visit.version)
             find(table, &visit.seats[side])
-        # Fenced and last: a key that is missing may have been swept at any time until now.
-        visit.now = read_clock(table, True)
+            # Only now: a key that is missing may have been swept at any time until the lock was taken.
+            reading = read_clock_in(table, visit.seats[side].shard.region, reading)
+            visit.now = max(visit.now, reading)
         if not unlikely(load(&table.header.version) != visit.version):
             break
     visit.rules = rules_of(table, visit.version)
@@ -113,21 +118,28 @@ cdef inline State charge(Visit* visit, uint64_t policy, uint64_t cost) noexcept 
     """Record a cost, whether or not it fits, and return its mark. A key without a slot goes uncounted."""
     cdef const Rule* rule = &visit.rules[policy]
     cdef Seat* seat = seat_of(visit, policy)
+    cdef State after
     if not cost or not seat.slot:
         return State(0, 0)
     if unlikely(seat.slot.forgotten):
         seat.slot.forgotten = False
         seat.shard.region.forgotten -= 1
     if rule.kind == LOG:
-        return State(hitlog.charge(rule, log_of(visit, policy), &visit.rings[policy], visit.now, cost), 0)
-    cdef State after = counter.charged(rule, state_of(visit, policy), visit.now, cost)
+        after = State(next_expiry(visit, policy), 0)
+        hitlog.charge(log_of(visit, policy), &visit.rings[policy], after.time, cost)
+        return after
+    after = counter.charged(rule, state_of(visit, policy), visit.now, cost)
     set_state(visit, policy, after)
     return counter.mark(rule, after, visit.now, cost)
 
 
+cdef inline uint64_t next_expiry(Visit* visit, uint64_t policy) noexcept nogil:
+    return hitlog.next_expiry(&visit.rules[policy], &visit.rings[policy], visit.now, visit.since)
+
+
 cdef inline bint must_grow(Visit* visit, uint64_t policy, uint64_t cost) noexcept nogil:
-    cdef const Rule* rule = &visit.rules[policy]
-    return cost and rule.kind == LOG and hitlog.must_grow(rule, &visit.rings[policy], visit.now)
+    cdef const Ring* ring = &visit.rings[policy]
+    return visit.rules[policy].kind == LOG and cost and hitlog.must_grow(ring, next_expiry(visit, policy))
 
 
 cdef inline bint is_ready(const Table* table, Visit* visit, const uint64_t* costs) noexcept nogil:

@@ -1,0 +1,107 @@
+"""Deciding for a known key under one policy, which is most calls. Anything unusual is left to `general`."""
+
+from libc.stdint cimport uint64_t
+
+cimport counter
+cimport hitlog
+cimport locks
+cimport tidy
+cimport uptime
+from atomics cimport Pair, increment, load, load_pair, swap_pair, unlikely
+from hitlog cimport Log, Ring
+from layout cimport (
+    LIVE, SITE_FINGERPRINT, Shard, Slot, Table, cells, pack, probe, read_clock, read_clock_in, rules_of, shard_at,
+    shard_index, tag_in, tag_of, unpack,
+)
+from outcomes cimport ALLOWED, REFUSED, UNDECIDED, Outcome, Request, Verdict, describe_counter, describe_log
+from rules cimport Rule, State
+
+
+cdef inline Verdict decide(Table* table, Request request, Outcome* outcome) noexcept nogil:
+    cdef uint64_t index = shard_index(table, request.fingerprint)
+    if unlikely(table.has_site):
+        index, request.fingerprint = table.shards, SITE_FINGERPRINT
+    if table.lock_free:
+        return lock_free(table, index, request, outcome)
+    return one_log(table, index, request, outcome) if table.width == 1 else UNDECIDED
+
+
+cdef inline bint in_force(const Table* table, uint64_t version, uint64_t now) noexcept nogil:
+    return now >= load(&table.header.since[version & 1]) and load(&table.header.version) == version
+
+
+cdef inline Verdict lock_free(Table* table, uint64_t index, Request request, Outcome* outcome) noexcept nogil:
+    """A bucket or a window: read, compute, and one compare-and-swap.
+
+    An early time cannot admit too much here, as a state that was written later still shows that later time. It
+    can refuse what fits, so a refusal that a later time might overturn is made again with a fenced reading.
+    """
+    cdef Shard shard = shard_at(table, index)
+    cdef Slot* slot = probe(table, &shard, request.fingerprint, request.fingerprint)
+    if unlikely(slot == NULL):
+        return UNDECIDED
+    cdef uint64_t version = load(&table.header.version)
+    cdef uint64_t tag = tag_of(&shard, version) | LIVE, cost = request.costs[0], wait
+    cdef const Rule* rule = rules_of(table, version)
+    cdef Pair seen = load_pair(cells(slot))
+    cdef uint64_t now = request.reading or read_clock(table, False)
+    cdef bint fenced = False
+    cdef State after
+    while True:
+        wait = counter.attempt_within(rule, unpack(seen), now, cost, request.max_delay, &after)
+        if outcome:
+            describe_counter(outcome, rule, after if request.consume and not wait else unpack(seen), now)
+            outcome.policy, outcome.wait, outcome.version = 0, wait, version
+            outcome.delay = 0 if wait else counter.delay(rule, unpack(seen), now)
+            outcome.marks[0] = counter.mark(rule, after, now, cost)
+        # Only now, after the clock and the rule were read, does this show that they belong with the state.
+        if unlikely(tag_in(seen) != tag or not in_force(table, version, now)):
+            return UNDECIDED
+        if wait:
+            if fenced or (wait > uptime.MAX_EARLY_NS and not request.reading):
+                break
+        elif unlikely(request.consume and cost and not swap_pair(cells(slot), seen, pack(after, tag))):
+            increment(&table.header.collisions)
+            seen = load_pair(cells(slot))
+        else:
+            break
+        now = read_clock(table, True)
+        fenced = True
+    tidy.if_due(table, now)
+    return REFUSED if wait else ALLOWED
+
+
+cdef inline Verdict one_log(Table* table, uint64_t index, Request request, Outcome* outcome) noexcept nogil:
+    """A log or a sliding window, if its shard's lock is free and its ring has room."""
+    if unlikely(not locks.acquire_if_free(table, &table.locks[index])):
+        return UNDECIDED
+    cdef Shard shard = shard_at(table, index)
+    cdef Slot* slot = probe(table, &shard, request.fingerprint, request.fingerprint)
+    cdef Verdict verdict = UNDECIDED
+    cdef uint64_t now = 0
+    if not unlikely(slot == NULL or slot.forgotten):
+        now = read_clock_in(table, shard.region, request.reading)
+        if not unlikely(not in_force(table, shard.region.version, now)):
+            verdict = decide_log(table, &shard, <Log*>cells(slot), now, request, outcome)
+    locks.release(&table.locks[index])
+    tidy.if_due(table, now)
+    return verdict
+
+
+cdef inline Verdict decide_log(
+    const Table* table, const Shard* shard, Log* log, uint64_t now, Request request, Outcome* outcome
+) noexcept nogil:
+    cdef uint64_t version = shard.region.version, cost = request.costs[0], until = 0
+    cdef const Rule* rule = rules_of(table, version)
+    cdef Ring ring = hitlog.view_at(log, <char*>shard.region, now)
+    cdef uint64_t wait = hitlog.wait(rule, &ring, now, cost)
+    if request.consume and cost and not wait:
+        until = hitlog.next_expiry(rule, &ring, now, load(&table.header.since[version & 1]))
+        if unlikely(hitlog.must_grow(&ring, until)):
+            return UNDECIDED
+        hitlog.charge(log, &ring, until, cost)
+    if outcome:
+        describe_log(outcome, rule, &ring, now)
+        outcome.policy, outcome.wait, outcome.delay, outcome.version = 0, wait, 0, version
+        outcome.marks[0] = State(until, 0)
+    return REFUSED if wait else ALLOWED
