@@ -14,8 +14,15 @@ Options.warning_errors = strict
 if sys.platform == "win32":
     flags = ["/O2"]
 else:
-    # Cells, logs and rules are viewed through more than one type.
-    flags = ["-O3", "-fno-strict-aliasing", "-fvisibility=hidden", *(["-Wall", "-Werror"] if strict else [])]
+    flags = [
+        "-O3",
+        "-fno-strict-aliasing",  # cells, logs and rules are viewed through more than one type
+        "-fno-tree-slp-vectorize",  # copying small structs as vectors stalls on their fields' stores
+        "-fvisibility=hidden",
+        # Cython cannot say "always inline", but passes on this calling convention, which 64-bit targets lack.
+        "-D__fastcall=__attribute__((always_inline))",
+        *(["-Wall", "-Werror"] if strict else []),
+    ]
 
 core = Extension(
     "fastlimit._core",

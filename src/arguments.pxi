@@ -26,7 +26,7 @@ cpdef bytes key_bytes(key):
     raise TypeError(f"a key must be str, bytes or an integer, not {type(key).__name__}")
 
 
-cdef inline uint64_t fingerprint_of(const Secrets* secrets, key) except 0:
+cdef inline uint64_t __fastcall fingerprint_of(const Secrets* secrets, key) except 0:
     """The fingerprint of `key_bytes(key)`, without making those bytes for the usual keys."""
     cdef const void* data = NULL
     cdef Py_ssize_t size = 0
@@ -56,7 +56,7 @@ cdef inline uint64_t fingerprint_of(const Secrets* secrets, key) except 0:
 cdef object ONE = 1
 
 
-cdef inline int read_costs(cost, uint64_t* costs, Py_ssize_t width) except -1:
+cdef inline int __fastcall read_costs(cost, uint64_t* costs, Py_ssize_t width) except -1:
     """Fill in one cost per policy."""
     cdef Py_ssize_t policy
     cdef uint64_t each

@@ -68,7 +68,7 @@ cdef inline bint shard_is_sound(const Table* table, const Shard* shard, const Ru
     if region.heap_top % sizeof(hitlog.Entry):
         return False
     for index in range(shard.capacity):
-        slot = slot_at(table, shard, index)
+        slot = slot_at(shard, index)
         keys += slot.fingerprint != 0
         for policy in range(table.width if slot.fingerprint else 0):
             if census.is_log(table, shard, policy) and not log_is_sound(shard, <Log*>&cells(slot)[policy]):

@@ -1,21 +1,25 @@
 """Deciding many keys in a row, with the GIL released."""
 
 from libc.stdint cimport uint8_t, uint64_t
+from libc.string cimport memcpy
 
 cimport fingerprint
 cimport general
 cimport integers
 cimport shortcuts
 from arithmetic cimport NEVER
-from atomics cimport prefetch, unlikely
+from atomics cimport load, prefetch, unlikely
+from fingerprint cimport Secrets
 from integers cimport Integers
-from layout cimport Shard, Table, home, read_clock, shard_at, shard_index, slot_at
+from layout cimport CACHE_LINE, Shard, Table, home, read_clock, shard_at, shard_index, slot_at
 from locks cimport Caller
 from outcomes cimport UNDECIDED, Request, Verdict
+from shortcuts cimport Place
 
 
 cdef enum:
     GROUP = 32  # keys whose slots are fetched together, and that share a clock reading
+    CACHED_BYTES = 1 << 19  # a smaller table is in the CPU's cache already
 
 
 cdef struct Work:
@@ -30,35 +34,53 @@ cdef inline Py_ssize_t run(
     Table* table, const Work* work, Py_ssize_t start, Py_ssize_t stop, Caller* caller
 ) noexcept nogil:
     """Returns how far it got, which is short of `stop` only if it gave up on a lock."""
+    # A swap waits for everything before it, so the hashing and the probing of a group each go first, and overlap.
     cdef uint64_t fingerprints[GROUP]
+    cdef Place places[GROUP]
+    cdef const uint64_t* costs = work.costs + start * work.row_step
     cdef uint64_t reading
     cdef Py_ssize_t offset, size
     cdef Request request
     cdef Verdict verdict
     while start < stop:
         size = min(stop - start, GROUP)
-        for offset in range(size):
-            fingerprints[offset] = fetch(table, work, start + offset)
+        hash_group(table, work, start, size, fingerprints)
+        for offset in range(size if load(&table.header.used) > CACHED_BYTES else 0):
+            fetch(table, fingerprints[offset])
+        for offset in range(size if table.lock_free else 0):
+            places[offset] = shortcuts.locate(table, fingerprints[offset])
         reading = read_clock(table, False)
         for offset in range(size):
-            request = Request(fingerprints[offset], work.costs + (start + offset) * work.row_step, True, NEVER, reading)
-            verdict = shortcuts.decide(table, request, NULL)
+            request = Request(fingerprints[offset], costs, True, NEVER, reading)
+            if table.lock_free:
+                verdict = shortcuts.lock_free(table, places[offset], request, NULL)
+            else:
+                verdict = shortcuts.decide(table, request, NULL)
             if unlikely(verdict == UNDECIDED):
                 verdict = general.decide(table, request, NULL, caller)
                 if verdict == UNDECIDED:
                     return start + offset
             work.answers[start + offset] = verdict
+            costs += work.row_step
         start += size
     return stop
 
 
-cdef inline uint64_t fetch(const Table* table, const Work* work, Py_ssize_t index) noexcept nogil:
-    cdef uint64_t key
+cdef inline void __fastcall hash_group(
+    const Table* table, const Work* work, Py_ssize_t start, Py_ssize_t size, uint64_t* fingerprints
+) noexcept nogil:
+    cdef Integers keys = work.integers
+    cdef Secrets secrets = table.header.secrets
+    cdef Py_ssize_t offset
     if work.fingerprints:
-        key = work.fingerprints[index]
-    else:
-        key = fingerprint.of_integer(&table.header.secrets, integers.item(&work.integers, index))
+        memcpy(fingerprints, work.fingerprints + start, size * sizeof(uint64_t))
+        return
+    for offset in range(size):
+        fingerprints[offset] = fingerprint.of_integer(&secrets, integers.item(&keys, start + offset))
+
+
+cdef inline void __fastcall fetch(const Table* table, uint64_t key) noexcept nogil:
     cdef Shard shard = shard_at(table, shard_index(table, key))
-    prefetch(slot_at(table, &shard, home(&shard, key)))
-    prefetch(slot_at(table, &shard, home(&shard, key) + 2))
-    return key
+    cdef char* slot = <char*>slot_at(&shard, home(&shard, key))
+    prefetch(slot)
+    prefetch(slot + CACHE_LINE)

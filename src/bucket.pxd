@@ -52,7 +52,7 @@ cdef inline uint64_t idle_at(State state) noexcept nogil:
     return state.time + (state.amount != 0)
 
 
-cdef inline State debt_with(const Rule* rule, State state, uint64_t now, uint64_t cost) noexcept nogil:
+cdef inline State __fastcall debt_with(const Rule* rule, State state, uint64_t now, uint64_t cost) noexcept nogil:
     cdef State price = rule.step
     if cost != 1:
         price = duration(rule, cost, 0)
@@ -64,7 +64,9 @@ cdef inline State charged(const Rule* rule, State state, uint64_t now, uint64_t 
     return owing(rule, debt_with(rule, state, now, cost), now)
 
 
-cdef inline uint64_t attempt(const Rule* rule, State state, uint64_t now, uint64_t cost, State* after) noexcept nogil:
+cdef inline uint64_t __fastcall attempt(
+    const Rule* rule, State state, uint64_t now, uint64_t cost, State* after
+) noexcept nogil:
     cdef State owed = debt_with(rule, state, now, cost)
     after[0] = State(now + owed.time, owed.amount)
     return excess(owed.time + (owed.amount > rule.span.amount), rule.span.time)

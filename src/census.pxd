@@ -43,7 +43,7 @@ cdef struct Plan:
 
 
 cdef inline bint is_log(const Table* table, const Shard* shard, uint64_t policy) noexcept nogil:
-    return table.rules[policy].kind == LOG and serves(table, shard, &table.rules[policy])
+    return table.rules[0][policy].kind == LOG and serves(table, shard, &table.rules[0][policy])
 
 
 cdef inline uint64_t idle_at(const Table* table, const Shard* shard, Slot* slot) noexcept nogil:
@@ -55,7 +55,7 @@ cdef inline uint64_t idle_at(const Table* table, const Shard* shard, Slot* slot)
             ring = hitlog.view(<Log*>&cells(slot)[policy], <char*>shard.region)
             latest = max(latest, hitlog.idle_at(&ring))
         else:
-            latest = max(latest, counter.idle_at(&table.rules[policy], unpack(load_pair(&cells(slot)[policy]))))
+            latest = max(latest, counter.idle_at(&table.rules[0][policy], unpack(load_pair(&cells(slot)[policy]))))
     return latest
 
 
@@ -78,7 +78,7 @@ cdef inline Census take(
     cdef Log* log
     cdef Ring ring
     for index in range(min(slots, shard.capacity)):
-        slot = slot_at(table, shard, index)
+        slot = slot_at(shard, index)
         if not slot.fingerprint:
             continue
         kept = not condemn(table, shard, slot, cutoff)

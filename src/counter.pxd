@@ -27,7 +27,9 @@ cdef inline State charged(const Rule* rule, State state, uint64_t now, uint64_t 
     return window.charged(rule, state, now, cost)
 
 
-cdef inline uint64_t attempt(const Rule* rule, State state, uint64_t now, uint64_t cost, State* after) noexcept nogil:
+cdef inline uint64_t __fastcall attempt(
+    const Rule* rule, State state, uint64_t now, uint64_t cost, State* after
+) noexcept nogil:
     """How long until `cost` fits. If that is 0, `after` is the state with the cost charged."""
     after[0] = state
     if unlikely(cost == 0 or cost > rule.limit):
@@ -53,7 +55,7 @@ cdef inline uint64_t delay(const Rule* rule, State state, uint64_t now) noexcept
     return reset_after(rule, state, now) if rule.kind == LEAKY_BUCKET else 0
 
 
-cdef inline uint64_t attempt_within(
+cdef inline uint64_t __fastcall attempt_within(
     const Rule* rule, State state, uint64_t now, uint64_t cost, uint64_t max_delay, State* after
 ) noexcept nogil:
     """As `attempt`, but a delay over `max_delay` must be waited out first."""

@@ -16,18 +16,26 @@ cdef struct Integer:
     bint negative
 
 
-cdef inline uint64_t of_integer(const Secrets* secrets, Integer key) noexcept nogil:
-    return siphash.of_word(&secrets.integers[key.negative], key.magnitude) or 1
+cdef inline uint64_t __fastcall of_integer(const Secrets* secrets, Integer key) noexcept nogil:
+    """A secret permutation, far cheaper than SipHash: integers of one sign cannot collide at all."""
+    cdef const Secret* secret = &secrets.integers[key.negative]
+    cdef uint64_t bits = stir(stir(stir(stir(key.magnitude ^ secret.k0)) + secret.k1))
+    return bits or 1
 
 
-cdef inline uint64_t of_bytes(const Secrets* secrets, const uint8_t* data, size_t size) noexcept nogil:
+cdef inline uint64_t stir(uint64_t bits) noexcept nogil:
+    bits *= 0x9E3779B97F4A7C15ULL  # 2**64 over the golden ratio
+    return bits ^ bits >> 32
+
+
+cdef inline uint64_t __fastcall of_bytes(const Secrets* secrets, const uint8_t* data, size_t size) noexcept nogil:
     cdef Integer integer
     if spells_integer(data, size, &integer):
         return of_integer(secrets, integer)
     return siphash.of_bytes(&secrets.text, data, size) or 1
 
 
-cdef inline bint spells_integer(const uint8_t* data, size_t size, Integer* integer) noexcept nogil:
+cdef inline bint __fastcall spells_integer(const uint8_t* data, size_t size, Integer* integer) noexcept nogil:
     """Whether the bytes are `str(n)` for an `n` of at most 64 bits and a sign. That makes "42" and 42 one key."""
     cdef size_t at
     cdef uint64_t digit

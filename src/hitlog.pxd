@@ -52,7 +52,7 @@ cdef inline Ring view(const Log* log, char* region) noexcept nogil:
     return Ring(<Entry*>(region + (log.ring >> 8)), (1U << order(log)) - 1, log.passed, log.newest)
 
 
-cdef inline Ring view_at(const Log* log, char* region, uint64_t now) noexcept nogil:
+cdef inline Ring __fastcall view_at(const Log* log, char* region, uint64_t now) noexcept nogil:
     cdef Ring ring = view(log, region)
     if length(&ring) and entry(&ring, ring.passed + 1).expiry <= now:
         ring.passed = first_past(&ring, False, now) - 1
@@ -97,7 +97,7 @@ cdef inline uint64_t idle_at(const Ring* ring) noexcept nogil:
     return entry(ring, ring.newest).expiry if length(ring) else 0
 
 
-cdef inline uint64_t wait(const Rule* rule, const Ring* ring, uint64_t now, uint64_t cost) noexcept nogil:
+cdef inline uint64_t __fastcall wait(const Rule* rule, const Ring* ring, uint64_t now, uint64_t cost) noexcept nogil:
     """How long until `cost` fits."""
     cdef uint64_t lacking = excess(used(ring) + cost, rule.limit)
     if cost == 0 or lacking == 0:
@@ -107,7 +107,9 @@ cdef inline uint64_t wait(const Rule* rule, const Ring* ring, uint64_t now, uint
     return entry(ring, first_past(ring, True, lacking - 1)).expiry - now
 
 
-cdef inline uint64_t next_expiry(const Rule* rule, const Ring* ring, uint64_t now, uint64_t since) noexcept nogil:
+cdef inline uint64_t __fastcall next_expiry(
+    const Rule* rule, const Ring* ring, uint64_t now, uint64_t since
+) noexcept nogil:
     """Of a hit made now. `since` is when the rule began: an entry from before may not mark one of its segments."""
     cdef uint64_t newest = idle_at(ring)
     if since + rule.period <= newest and now + rule.period < newest + rule.step.time:
@@ -119,7 +121,7 @@ cdef inline bint must_grow(const Ring* ring, uint64_t until) noexcept nogil:
     return length(ring) == ring.mask < 1U << MAX_ORDER and idle_at(ring) < until
 
 
-cdef inline void charge(Log* log, Ring* ring, uint64_t until, uint64_t cost) noexcept nogil:
+cdef inline void __fastcall charge(Log* log, Ring* ring, uint64_t until, uint64_t cost) noexcept nogil:
     """A full ring merges the cost into its newest entry, at the later expiry."""
     cdef uint64_t total = entry(ring, ring.newest).total
     cdef uint64_t held = 0

@@ -14,7 +14,7 @@ cdef struct Integers:
     bint big_endian
 
 
-cdef inline Integer item(const Integers* integers, Py_ssize_t index) noexcept nogil:
+cdef inline Integer __fastcall item(const Integers* integers, Py_ssize_t index) noexcept nogil:
     cdef const uint8_t* at = integers.start + index * integers.stride
     cdef uint64_t bits = at[0], sign = 1ULL << (integers.width * 8 - 1)
     cdef uint32_t four

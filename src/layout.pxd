@@ -75,7 +75,7 @@ cdef struct Chunk:  # a stretch of address space that regions are placed in
 
 cdef struct Table:  # one process's handle
     Header* header
-    Rule* rules  # [2][width]
+    Rule* rules[2]  # [width] each
     Pair* views  # [shards + 1]: (offset of the region, generation << 32 | capacity); the last is the site's
     uint64_t* locks  # [shards + 1]
     const uint64_t* dial  # a manual clock's time, or NULL
@@ -102,6 +102,7 @@ cdef struct Shard:  # a view, unpacked
     Region* region  # NULL if it has no keys
     uint64_t capacity
     uint64_t generation
+    uint64_t stride
 
 
 cdef inline uint64_t header_bytes(uint64_t width, uint64_t shards) noexcept nogil:
@@ -121,13 +122,13 @@ cdef inline char* address(const Table* table, uint64_t offset) noexcept nogil:
     return <char*>(<uintptr_t>table.header + offset)
 
 
-cdef inline uint64_t read_clock(const Table* table, bint fenced) noexcept nogil:
+cdef inline uint64_t __fastcall read_clock(const Table* table, bint fenced) noexcept nogil:
     if unlikely(table.dial != NULL):
         return load(table.dial)
     return uptime.read(fenced) + table.epoch
 
 
-cdef inline uint64_t read_clock_in(const Table* table, Region* region, uint64_t reading) noexcept nogil:
+cdef inline uint64_t __fastcall read_clock_in(const Table* table, Region* region, uint64_t reading) noexcept nogil:
     """The time for the holder of a shard's lock: no earlier than anything that was done to the shard.
 
     `reading` is a batch's recent time, or 0. Lock-free callers leave no time in the region, so there it takes a fence.
@@ -139,7 +140,7 @@ cdef inline uint64_t read_clock_in(const Table* table, Region* region, uint64_t 
 
 
 cdef inline Rule* rules_of(const Table* table, uint64_t version) noexcept nogil:
-    return table.rules + (version & 1) * table.width
+    return table.rules[version & 1]
 
 
 cdef inline uint64_t stamp(const Table* table, uint64_t version) noexcept nogil:
@@ -155,10 +156,11 @@ cdef inline uint64_t unstamped(uint64_t version) noexcept nogil:
     return NEVER - version
 
 
-cdef inline Shard shard_at(const Table* table, uint64_t index) noexcept nogil:
+cdef inline Shard __fastcall shard_at(const Table* table, uint64_t index) noexcept nogil:
     cdef Pair view = load_pair(&table.views[index])
     cdef uint64_t capacity = view.high & 0xFFFFFFFFU
-    return Shard(index, <Region*>(address(table, view.low) if capacity else <char*>NULL), capacity, view.high >> 32)
+    cdef char* region = address(table, view.low) if capacity else <char*>NULL
+    return Shard(index, <Region*>region, capacity, view.high >> 32, table.stride)
 
 
 cdef inline void publish(Table* table, const Shard* shard) noexcept nogil:
@@ -175,8 +177,12 @@ cdef inline bint serves(const Table* table, const Shard* shard, const Rule* rule
     return rule.site_wide == (shard.index == table.shards)
 
 
-cdef inline Slot* slot_at(const Table* table, const Shard* shard, uint64_t index) noexcept nogil:
-    return <Slot*>(<char*>shard.region + sizeof(Region) + index * table.stride)
+cdef inline uint64_t stride_of(uint64_t width) noexcept nogil:
+    return sizeof(Slot) + width * sizeof(Pair)
+
+
+cdef inline Slot* slot_at(const Shard* shard, uint64_t index) noexcept nogil:
+    return <Slot*>(<char*>shard.region + sizeof(Region) + index * shard.stride)
 
 
 cdef inline Pair* cells(Slot* slot) noexcept nogil:
@@ -188,12 +194,12 @@ cdef inline uint64_t home(const Shard* shard, uint64_t fingerprint) noexcept nog
     return (fingerprint >> 32) * shard.capacity >> 32
 
 
-cdef inline Slot* probe(const Table* table, const Shard* shard, uint64_t fingerprint, uint64_t wanted) noexcept nogil:
+cdef inline Slot* __fastcall probe(const Shard* shard, uint64_t fingerprint, uint64_t wanted) noexcept nogil:
     """The first slot on the key's path that holds `wanted`: its own fingerprint, or 0 for a vacancy."""
     cdef uint64_t index = home(shard, fingerprint), found, _
     cdef Slot* slot
     for _ in range(shard.capacity):  # bounded, since a stalled reader's region may hold anything by now
-        slot = slot_at(table, shard, index)
+        slot = slot_at(shard, index)
         found = load(&slot.fingerprint)
         if found == wanted:
             return slot

@@ -63,7 +63,7 @@ cdef class TableLedger:
             table.has_site |= rule.site_wide != 0
             table.has_keys |= rule.site_wide == 0
         table.width = len(policies)
-        table.stride = sizeof(layout.Slot) + table.width * sizeof(Pair)
+        table.stride = layout.stride_of(table.width)
         table.lock_free = table.width == 1 and not table.has_logs
         table.admit_when_full = admit_when_full
         table.dial = NULL if dial is None else &dial.ns
@@ -84,7 +84,8 @@ cdef class TableLedger:
     cdef void set_header(self, void* memory) noexcept:
         cdef Table* table = &self.table
         table.header = <Header*>memory
-        table.rules = <Rule*>(table.header + 1)
+        table.rules[0] = <Rule*>(table.header + 1)
+        table.rules[1] = table.rules[0] + table.width
         table.views = <Pair*>layout.address(table, layout.views_offset(table.width))
         table.locks = <uint64_t*>layout.address(table, layout.locks_offset(table.width, table.shards))
 
@@ -92,7 +93,7 @@ cdef class TableLedger:
         """Make zeroed memory an empty table."""
         cdef bytes secrets = os.urandom(sizeof(Secrets))
         memcpy(&self.table.header.secrets, <char*>secrets, sizeof(Secrets))
-        return self.read_rules(self.era.policies, self.table.rules)
+        return self.read_rules(self.era.policies, self.table.rules[0])
 
     cdef int read_rules(self, tuple policies, Rule* rules) except -1:
         cdef uint64_t index

@@ -57,12 +57,12 @@ cdef inline bint try_acquire(Table* table, uint64_t* lock) noexcept nogil:
     return swap(lock, owner, me)
 
 
-cdef inline bint acquire_if_free(Table* table, uint64_t* lock) noexcept nogil:
+cdef inline bint __fastcall acquire_if_free(Table* table, uint64_t* lock) noexcept nogil:
     cdef uint64_t me = identity(table)
     return me and swap(lock, 0, me)
 
 
-cdef inline bint acquire(Table* table, uint64_t* lock, Caller* caller) noexcept nogil:
+cdef inline bint __fastcall acquire(Table* table, uint64_t* lock, Caller* caller) noexcept nogil:
     if unlikely(not acquire_if_free(table, lock)):
         return identity(table) and contend(table, lock, caller)
     return True

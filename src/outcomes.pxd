@@ -34,7 +34,9 @@ cdef struct Outcome:  # of the one policy that a Decision describes
     State* marks  # one per policy, filled in when a hit is charged
 
 
-cdef inline void describe_counter(Outcome* outcome, const Rule* rule, State state, uint64_t now) noexcept nogil:
+cdef inline void __fastcall describe_counter(
+    Outcome* outcome, const Rule* rule, State state, uint64_t now
+) noexcept nogil:
     outcome.limit = rule.limit
     outcome.remaining = excess(rule.limit, counter.used(rule, state, now))
     outcome.reset_after = counter.reset_after(rule, state, now)

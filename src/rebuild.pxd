@@ -54,7 +54,7 @@ cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t vers
         found = census.take(table, shard, NEVER, cutoff, now)
         plan = census.plan(table, found.kept, extra, allowance)
     if not found.kept.keys + extra.keys:
-        replace(table, shard, Shard(shard.index, NULL, 0, 0))
+        replace(table, shard, Shard(shard.index, NULL, 0, 0, 0))
         return DONE
 
     cdef Region* region = arena.allocate(table, plan.bytes) if plan.bytes else NULL
@@ -69,7 +69,7 @@ cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t vers
         return FULL
 
     table.header.generations += 1
-    cdef Shard fresh = Shard(shard.index, region, plan.capacity, table.header.generations % LIVE)
+    cdef Shard fresh = Shard(shard.index, region, plan.capacity, table.header.generations % LIVE, table.stride)
     cdef uint64_t heap_start = sizeof(Region) + plan.capacity * table.stride
     memset(region, 0, heap_start)
     region.bytes, region.max_keys, region.version = plan.bytes, plan.max_keys, version
@@ -99,11 +99,11 @@ cdef inline void copy_keys(Table* table, const Shard* old, Shard* new, uint64_t 
     cdef Log* log
     cdef Ring ring
     for index in range(old.capacity):
-        source = slot_at(table, old, index)
+        source = slot_at(old, index)
         if not source.fingerprint or census.condemn(table, old, source, cutoff):
             continue
         freeze(table, source)
-        target = probe(table, new, source.fingerprint, 0)
+        target = probe(new, source.fingerprint, 0)
         target.fingerprint = source.fingerprint
         new.region.keys += 1
         for policy in range(table.width):
@@ -132,8 +132,8 @@ cdef inline Status empty(Table* table, Shard* shard, Caller* caller) noexcept no
     if not locks.acquire(table, &table.header.arena_lock, caller):
         return STALLED
     for index in range(shard.capacity):
-        if slot_at(table, shard, index).fingerprint:
-            freeze(table, slot_at(table, shard, index))
-    replace(table, shard, Shard(shard.index, NULL, 0, 0))
+        if slot_at(shard, index).fingerprint:
+            freeze(table, slot_at(shard, index))
+    replace(table, shard, Shard(shard.index, NULL, 0, 0, 0))
     locks.release(&table.header.arena_lock)
     return DONE

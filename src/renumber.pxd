@@ -82,7 +82,7 @@ cdef inline void convert(Table* table, const Shard* shard, uint64_t version) noe
     cdef Slot* slot
     cdef Pair* cell
     for index in range(shard.capacity):
-        slot = slot_at(table, shard, index)
+        slot = slot_at(shard, index)
         if not slot.fingerprint:
             continue
         freeze(table, slot)

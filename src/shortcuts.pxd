@@ -10,38 +10,51 @@ cimport uptime
 from atomics cimport Pair, increment, load, load_pair, swap_pair, unlikely
 from hitlog cimport Log, Ring
 from layout cimport (
-    LIVE, SITE_FINGERPRINT, Shard, Slot, Table, cells, pack, probe, read_clock, read_clock_in, rules_of, shard_at,
-    shard_index, tag_in, tag_of, unpack,
+    LIVE, SITE_FINGERPRINT, Region, Shard, Slot, Table, cells, pack, probe, read_clock, read_clock_in, rules_of,
+    shard_at, shard_index, stride_of, tag_in, tag_of, unpack,
 )
 from outcomes cimport ALLOWED, REFUSED, UNDECIDED, Outcome, Request, Verdict, describe_counter, describe_log
 from rules cimport Rule, State
 
 
-cdef inline Verdict decide(Table* table, Request request, Outcome* outcome) noexcept nogil:
-    cdef uint64_t index = shard_index(table, request.fingerprint)
-    if unlikely(table.has_site):
-        index, request.fingerprint = table.shards, SITE_FINGERPRINT
+cdef struct Place:
+    Shard shard
+    Slot* slot  # NULL for a new key
+
+
+cdef inline Verdict __fastcall decide(Table* table, Request request, Outcome* outcome) noexcept nogil:
     if table.lock_free:
-        return lock_free(table, index, request, outcome)
-    return one_log(table, index, request, outcome) if table.width == 1 else UNDECIDED
+        return lock_free(table, locate(table, request.fingerprint), request, outcome)
+    return one_log(table, request, outcome) if table.width == 1 else UNDECIDED
+
+
+cdef inline uint64_t index_of(const Table* table, uint64_t fingerprint) noexcept nogil:
+    return table.shards if unlikely(table.has_site) else shard_index(table, fingerprint)
+
+
+cdef inline Place __fastcall locate(const Table* table, uint64_t fingerprint) noexcept nogil:
+    cdef Shard shard = shard_at(table, index_of(table, fingerprint))
+    if unlikely(table.has_site):
+        fingerprint = SITE_FINGERPRINT
+    shard.stride = stride_of(1)  # a constant, to spare a multiplication
+    return Place(shard, probe(&shard, fingerprint, fingerprint))
 
 
 cdef inline bint in_force(const Table* table, uint64_t version, uint64_t now) noexcept nogil:
     return now >= load(&table.header.since[version & 1]) and load(&table.header.version) == version
 
 
-cdef inline Verdict lock_free(Table* table, uint64_t index, Request request, Outcome* outcome) noexcept nogil:
+cdef inline Verdict __fastcall lock_free(Table* table, Place place, Request request, Outcome* outcome) noexcept nogil:
     """A bucket or a window: read, compute, and one compare-and-swap.
 
     An early time cannot admit too much here, as a state that was written later still shows that later time. It
     can refuse what fits, so a refusal that a later time might overturn is made again with a fenced reading.
     """
-    cdef Shard shard = shard_at(table, index)
-    cdef Slot* slot = probe(table, &shard, request.fingerprint, request.fingerprint)
+    cdef Slot* slot = place.slot
     if unlikely(slot == NULL):
         return UNDECIDED
     cdef uint64_t version = load(&table.header.version)
-    cdef uint64_t tag = tag_of(&shard, version) | LIVE, cost = request.costs[0], wait
+    cdef uint64_t tag = tag_of(&place.shard, version) | LIVE, cost = request.costs[0], wait
     cdef const Rule* rule = rules_of(table, version)
     cdef Pair seen = load_pair(cells(slot))
     cdef uint64_t now = request.reading or read_clock(table, False)
@@ -71,29 +84,29 @@ cdef inline Verdict lock_free(Table* table, uint64_t index, Request request, Out
     return REFUSED if wait else ALLOWED
 
 
-cdef inline Verdict one_log(Table* table, uint64_t index, Request request, Outcome* outcome) noexcept nogil:
+cdef inline Verdict __fastcall one_log(Table* table, Request request, Outcome* outcome) noexcept nogil:
     """A log or a sliding window, if its shard's lock is free and its ring has room."""
-    if unlikely(not locks.acquire_if_free(table, &table.locks[index])):
+    cdef uint64_t* lock = &table.locks[index_of(table, request.fingerprint)]
+    if unlikely(not locks.acquire_if_free(table, lock)):
         return UNDECIDED
-    cdef Shard shard = shard_at(table, index)
-    cdef Slot* slot = probe(table, &shard, request.fingerprint, request.fingerprint)
+    cdef Place place = locate(table, request.fingerprint)
     cdef Verdict verdict = UNDECIDED
     cdef uint64_t now = 0
-    if not unlikely(slot == NULL or slot.forgotten):
-        now = read_clock_in(table, shard.region, request.reading)
-        if not unlikely(not in_force(table, shard.region.version, now)):
-            verdict = decide_log(table, &shard, <Log*>cells(slot), now, request, outcome)
-    locks.release(&table.locks[index])
+    if not unlikely(place.slot == NULL or place.slot.forgotten):
+        now = read_clock_in(table, place.shard.region, request.reading)
+        if not unlikely(not in_force(table, place.shard.region.version, now)):
+            verdict = decide_log(table, place.shard.region, <Log*>cells(place.slot), now, request, outcome)
+    locks.release(lock)
     tidy.if_due(table, now)
     return verdict
 
 
-cdef inline Verdict decide_log(
-    const Table* table, const Shard* shard, Log* log, uint64_t now, Request request, Outcome* outcome
+cdef inline Verdict __fastcall decide_log(
+    const Table* table, Region* region, Log* log, uint64_t now, Request request, Outcome* outcome
 ) noexcept nogil:
-    cdef uint64_t version = shard.region.version, cost = request.costs[0], until = 0
+    cdef uint64_t version = region.version, cost = request.costs[0], until = 0
     cdef const Rule* rule = rules_of(table, version)
-    cdef Ring ring = hitlog.view_at(log, <char*>shard.region, now)
+    cdef Ring ring = hitlog.view_at(log, <char*>region, now)
     cdef uint64_t wait = hitlog.wait(rule, &ring, now, cost)
     if request.consume and cost and not wait:
         until = hitlog.next_expiry(rule, &ring, now, load(&table.header.since[version & 1]))

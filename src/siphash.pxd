@@ -47,7 +47,7 @@ cdef inline void absorb(Sip* s, uint64_t word) noexcept nogil:
     s.v0 ^= word
 
 
-cdef inline uint64_t finish(Sip* s, uint64_t last_word) noexcept nogil:
+cdef inline uint64_t __fastcall finish(Sip* s, uint64_t last_word) noexcept nogil:
     absorb(s, last_word)
     s.v2 ^= 0xFF
     mix(s)
@@ -79,15 +79,9 @@ cdef inline uint64_t tail(const uint8_t* data, size_t size) noexcept nogil:
     return 0
 
 
-cdef inline uint64_t of_bytes(const Secret* secret, const uint8_t* data, size_t size) noexcept nogil:
+cdef inline uint64_t __fastcall of_bytes(const Secret* secret, const uint8_t* data, size_t size) noexcept nogil:
     cdef Sip s = start(secret)
     cdef size_t word
     for word in range(size // 8):
         absorb(&s, read64(data + word * 8))
     return finish(&s, tail(data, size) | <uint64_t>size << 56)
-
-
-cdef inline uint64_t of_word(const Secret* secret, uint64_t word) noexcept nogil:
-    """Without the length block, so `secret` must hash nothing but single words."""
-    cdef Sip s = start(secret)
-    return finish(&s, word)

@@ -17,7 +17,7 @@ cdef enum:
     HEAP_PER_SAMPLE = 512  # where a few keys hold long logs, look at them all
 
 
-cdef inline bint if_due(Table* table, uint64_t now) noexcept nogil:
+cdef inline bint __fastcall if_due(Table* table, uint64_t now) noexcept nogil:
     """Whether it found a shard to look at. It never waits for a lock."""
     return unlikely(now >= load(&table.header.tidy_at)) and next_shard(table, now)
 

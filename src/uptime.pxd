@@ -40,7 +40,7 @@ cdef inline Ticker* ticker() noexcept nogil:
     return <Ticker*>ticker_words
 
 
-cdef inline uint64_t read(bint fenced) noexcept nogil:
+cdef inline uint64_t __fastcall read(bint fenced) noexcept nogil:
     cdef Pair anchor = load_pair(&ticker().anchor)
     cdef uint64_t elapsed = (system.ticks_fenced() if fenced else system.ticks()) - anchor.high
     if unlikely(elapsed >= load(&ticker().reach)):

@@ -39,7 +39,7 @@ cdef struct Visit:
     Ring rings[MAX_POLICIES]  # of the policies that are logs
 
 
-cdef inline bint enter(
+cdef inline bint __fastcall enter(
     Table* table, Visit* visit, uint64_t fingerprint, uint64_t reading, Caller* caller
 ) noexcept nogil:
     """`reading` is a batch's recent time, or 0."""
@@ -70,7 +70,7 @@ cdef inline bint enter(
     return True
 
 
-cdef inline void leave(Table* table, Visit* visit) noexcept nogil:
+cdef inline void __fastcall leave(Table* table, Visit* visit) noexcept nogil:
     cdef uint64_t side
     for side in range(visit.first, visit.last + 1):
         if visit.seats[side].slot:
@@ -79,8 +79,8 @@ cdef inline void leave(Table* table, Visit* visit) noexcept nogil:
     tidy.if_due(table, visit.now)
 
 
-cdef inline void find(const Table* table, Seat* seat) noexcept nogil:
-    seat.slot = probe(table, &seat.shard, seat.fingerprint, seat.fingerprint)
+cdef inline void __fastcall find(const Table* table, Seat* seat) noexcept nogil:
+    seat.slot = probe(&seat.shard, seat.fingerprint, seat.fingerprint)
     if seat.slot:
         freeze(table, seat.slot)
 
@@ -93,7 +93,7 @@ cdef inline Log* log_of(Visit* visit, uint64_t policy) noexcept nogil:
     return <Log*>&cells(seat_of(visit, policy).slot)[policy]
 
 
-cdef inline void view_rings(const Table* table, Visit* visit) noexcept nogil:
+cdef inline void __fastcall view_rings(const Table* table, Visit* visit) noexcept nogil:
     cdef uint64_t policy
     cdef Seat* seat
     for policy in range(table.width):
@@ -114,7 +114,7 @@ cdef inline void set_state(Visit* visit, uint64_t policy, State state) noexcept 
     store_pair(&cells(seat.slot)[policy], pack(state, tag_of(&seat.shard, visit.version)))
 
 
-cdef inline State charge(Visit* visit, uint64_t policy, uint64_t cost) noexcept nogil:
+cdef inline State __fastcall charge(Visit* visit, uint64_t policy, uint64_t cost) noexcept nogil:
     """Record a cost, whether or not it fits, and return its mark. A key without a slot goes uncounted."""
     cdef const Rule* rule = &visit.rules[policy]
     cdef Seat* seat = seat_of(visit, policy)
@@ -142,7 +142,7 @@ cdef inline bint must_grow(Visit* visit, uint64_t policy, uint64_t cost) noexcep
     return visit.rules[policy].kind == LOG and cost and hitlog.must_grow(ring, next_expiry(visit, policy))
 
 
-cdef inline bint is_ready(const Table* table, Visit* visit, const uint64_t* costs) noexcept nogil:
+cdef inline bint __fastcall is_ready(const Table* table, Visit* visit, const uint64_t* costs) noexcept nogil:
     """Whether the costs can be charged with no new memory: nearly always, for a known key."""
     cdef uint64_t policy
     for policy in range(table.width):
@@ -210,7 +210,7 @@ cdef inline Status make_room(Table* table, Visit* visit, Seat* seat, Load extra,
 
 
 cdef inline void insert(const Table* table, Visit* visit, Seat* seat) noexcept nogil:
-    cdef Slot* slot = probe(table, &seat.shard, seat.fingerprint, 0)
+    cdef Slot* slot = probe(&seat.shard, seat.fingerprint, 0)
     cdef Pair blank = pack(State(0, 0), tag_of(&seat.shard, visit.version))
     cdef uint64_t policy, offset
     seat.shard.region.keys += 1

@@ -6,13 +6,15 @@ from arithmetic cimport MAX_AMOUNT, excess
 from rules cimport Rule, State, expiry
 
 
-cdef inline State charged(const Rule* rule, State state, uint64_t now, uint64_t cost) noexcept nogil:
+cdef inline State __fastcall charged(const Rule* rule, State state, uint64_t now, uint64_t cost) noexcept nogil:
     if now >= state.time:
         state = State(expiry(rule, now), 0)
     return State(state.time, min(state.amount + cost, MAX_AMOUNT))
 
 
-cdef inline uint64_t attempt(const Rule* rule, State state, uint64_t now, uint64_t cost, State* after) noexcept nogil:
+cdef inline uint64_t __fastcall attempt(
+    const Rule* rule, State state, uint64_t now, uint64_t cost, State* after
+) noexcept nogil:
     after[0] = charged(rule, state, now, cost)
     return after.time - now if after.amount > rule.limit else 0
 
