@@ -112,6 +112,8 @@ cdef inline bint back(Table* table, uintptr_t start, uint64_t size) noexcept nog
         return True
     cdef uint64_t page = system.page_size(), offset = start - <uintptr_t>table.file
     cdef uint64_t first = offset - offset % page, end = round_up(offset + size, page)
+    if end <= min(table.warm, table.file.length) and not keeps_pages(table):  # it has no holes so far
+        return True
     if not files.reserve(table.descriptor, first, end - first):
         return False
     store(&table.file.length, max(table.file.length, end))
@@ -124,12 +126,16 @@ cdef inline void discard(Table* table, Span old) noexcept nogil:
     cdef Chunk* chunk = table.chunks
     cdef uint64_t index, page = system.page_size()
     cdef uintptr_t start, end
+    cdef uint64_t warm = table.warm
     while not chunk.start <= old.start < chunk.end:
+        warm = excess(warm, chunk.end - chunk.start)
         chunk = chunk.next
+    if old.end - chunk.start <= warm:
+        return
     if keeps_pages(table) or not (table.file or is_mapped(chunk.end - chunk.start)):
         return
     for index in range(list_gaps(table, chunk, gaps)):
-        start = max(round_up(gaps[index].start, page), old.start - old.start % page)
+        start = max(round_up(max(gaps[index].start, chunk.start + warm), page), old.start - old.start % page)
         end = min(gaps[index].end - gaps[index].end % page, round_up(old.end, page))
         if start < end and table.file:
             files.discard(<void*>start, end - start)

@@ -89,6 +89,7 @@ cdef struct Table:  # one process's handle
     bint has_site  # any that is not
     bint admit_when_full
     uint64_t budget  # bytes for regions
+    uint64_t warm  # bytes at the arena's start that are never given back, so small rebuilds make no system call
     Chunk* chunks
     uint64_t owner  # what this process writes into a lock
     uint64_t enrolled  # `system.forks + 1` when `owner` was chosen

@@ -75,7 +75,8 @@ cdef class TableLedger:
     cdef int set_size(self, uint64_t max_bytes, uint64_t overhead) except -1:
         cdef Table* table = &self.table
         table.shards = count_shards(max_bytes, table.width)
-        table.budget = excess(max_bytes, overhead + layout.header_bytes(table.width, table.shards))
+        table.warm = max_bytes // 128
+        table.budget = excess(max_bytes, table.warm + overhead + layout.header_bytes(table.width, table.shards))
         cdef Load one_key = Load(1, table.width * census.MIN_RING_BYTES if table.has_logs else 0)
         if not census.plan(table, Load(0, 0), one_key, table.budget // (table.shards + 2)).bytes:
             raise ValueError(f"max_bytes={max_bytes} is too small for a key with {table.width} policies")

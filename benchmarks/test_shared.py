@@ -1,0 +1,42 @@
+"""Across a host's processes (SharedStore)."""
+
+import multiprocessing
+from functools import partial
+
+import pytest
+
+from benchmarks import contenders
+from benchmarks.contenders import HOUR, PLENTY, allow, user_keys
+from benchmarks.workloads import Targets, traffic, two_against_one
+from fastlimit import Limiter, Rate, SharedStore, TokenBucket
+
+FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture
+def make(tmp_path):
+    return partial(Limiter, name="benchmark", store=SharedStore(tmp_path))
+
+
+class TestTargets(Targets):
+    share = 0.8
+
+
+@pytest.mark.parametrize(("hot", "keys", "target"), [(False, "different keys", 1.7), (True, "one hot key", None)])
+def test_two_processes(record, make, hot, keys, target):
+    scaling = two_against_one(make(TokenBucket(Rate(PLENTY, HOUR))), FORK.Process, FORK.Barrier, FORK.SimpleQueue, hot)
+    record(f"Two processes on {keys}", scaling[2], {"one process": scaling[1]}, target=target)
+
+
+def test_beside_other_ways_to_share(race, make, redis_url):
+    from pyrate_limiter import Duration, MultiprocessBucket
+    from pyrate_limiter import Rate as PyrateRate
+
+    keys = traffic(user_keys(1000))
+    bucket = MultiprocessBucket.init([PyrateRate(PLENTY, Duration.HOUR)])
+    peers = {
+        "pyrate-limiter, multiprocess": partial(contenders.pyrate_limiter(PLENTY, bucket), keys[:200]),
+        "limits, on Redis": partial(contenders.limits(PLENTY, redis_url), keys[:1000]),
+    }
+    ours = partial(allow(make(TokenBucket(Rate(PLENTY, HOUR)))), keys)
+    race("`allow`, beside other ways to share", ours, peers, rounds=5)
