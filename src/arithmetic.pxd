@@ -4,6 +4,9 @@ from libc.stdint cimport uint64_t
 
 
 cdef extern from "platform/wide.h" nogil:
+    void add_product "fl_add_product"(
+        uint64_t* low, uint64_t* high, uint64_t factor_low, uint64_t factor_high, uint64_t word
+    )
     uint64_t muldiv "fl_muldiv"(uint64_t a, uint64_t b, uint64_t addend, uint64_t divisor, uint64_t* remainder)
 
 

@@ -70,13 +70,13 @@ cdef inline void __fastcall hash_group(
     const Table* table, const Work* work, Py_ssize_t start, Py_ssize_t size, uint64_t* fingerprints
 ) noexcept nogil:
     cdef Integers keys = work.integers
-    cdef Secrets secrets = table.header.secrets
+    cdef const Secrets* secrets = &table.header.secrets
     cdef Py_ssize_t offset
     if work.fingerprints:
         memcpy(fingerprints, work.fingerprints + start, size * sizeof(uint64_t))
         return
     for offset in range(size):
-        fingerprints[offset] = fingerprint.of_integer(&secrets, integers.item(&keys, start + offset))
+        fingerprints[offset] = fingerprint.of_integer(secrets, integers.item(&keys, start + offset))
 
 
 cdef inline void __fastcall fetch(const Table* table, uint64_t key) noexcept nogil:

@@ -15,8 +15,11 @@ cdef enum:
     # The first of this many keys to go idle marks about the time when that fraction of all keys has.
     SAMPLE_KEYS = 16
     MIN_KEYS = 4
-    # Up to this many keys, a shard doubles and stays sparse: short probes, and few cache lines shared by threads.
-    SMALL_KEYS = 256
+    SMALL_KEYS = 256  # up to this many keys a shard doubles; then it grows by 40%
+    # A small shard stays sparse, for short probes. Where no lock is shared either, it stays so sparse that few
+    # keys share a cache line, and cores working on different keys do not slow each other.
+    SPARE_SLOTS = 256
+    LOCK_FREE_SPARE_SLOTS = 1536
     # A shard has a spare slot for each so many bytes of logs, so that newcomers do not keep copying a long log.
     HEAP_PER_KEY = 1024
     NEWCOMER_RESERVE = 8  # new keys leave this fraction of the heap to the logs of known ones
@@ -114,7 +117,9 @@ cdef inline Plan plan(const Table* table, Load kept, Load extra, uint64_t allowa
     cdef uint64_t small = SMALL_KEYS, fewest = MIN_KEYS - 1
     cdef uint64_t more_keys = max(keys * 2 // 5, min(keys, small), heap // HEAP_PER_KEY, fewest)
     cdef uint64_t more_heap = max(2 * heap, more_keys * MIN_RING_BYTES) if heap else 0
-    cdef uint64_t spare_slots = min((keys + more_keys) * 3 // 2, small)
+    cdef uint64_t spare_slots = min(3 * keys, <uint64_t>SPARE_SLOTS)
+    if table.lock_free:
+        spare_slots = min(8 * keys, <uint64_t>LOCK_FREE_SPARE_SLOTS)
     if extra.keys:
         heap += (heap + NEWCOMER_RESERVE - 2) // (NEWCOMER_RESERVE - 1)
     cdef Plan least = sized(table, keys, 0, heap)

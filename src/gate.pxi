@@ -1,5 +1,5 @@
 cimport cython
-from cpython.object cimport PyTypeObject
+from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
@@ -23,13 +23,44 @@ cdef extern from "Python.h":
     """
     void defer_refcount "fl_defer_refcount"(object instance)
 
+    const int METH_FASTCALL, METH_KEYWORDS
+
     ctypedef struct PyMethodDef:
-        pass
+        const char* ml_name
+        void* ml_meth
+        int ml_flags
+        const char* ml_doc
 
     ctypedef struct PyMethodDescrObject:
         PyMethodDef* d_method
 
     object PyDescr_NewMethod(PyTypeObject* owner, PyMethodDef* method)
+
+
+ctypedef object (*FastCall)(object self, PyObject** arguments, Py_ssize_t count, PyObject* keywords)
+
+cdef PyMethodDef allow_method
+cdef FastCall parse_and_allow
+
+
+cdef object allow_by_position(object self, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
+    """`allow(key)` is the call that speed is judged by, so it skips Cython's general parsing of arguments."""
+    if unlikely(count != 1 or keywords != NULL):
+        return parse_and_allow(self, arguments, count, keywords)
+    return <bint>allow(<Gate>self, <object>arguments[0], ONE)
+
+
+cdef inline int __fastcall allow(Gate gate, key, cost) except -1:
+    cdef uint64_t costs[MAX_POLICIES]
+    cdef Table* table = gate.table
+    if unlikely(table == NULL):
+        return gate.decide(key, cost, True, NEVER, True).allowed
+    cdef Request request = Request(fingerprint_of(&table.header.secrets, key), &costs[0], True, NEVER, 0)
+    read_costs(cost, costs, gate.width)
+    cdef Verdict verdict = shortcuts.decide(table, request, NULL)
+    if unlikely(verdict == UNDECIDED):
+        return TableLedger.decide(<TableLedger>gate._ledger, request, NULL, True)
+    return verdict == ALLOWED
 
 
 @cython.no_gc_clear
@@ -46,10 +77,16 @@ cdef class Gate:
     @classmethod
     def _claim_methods(cls):
         """The interpreter's fastest call needs a method to belong to the instance's exact type."""
+        global allow_method, parse_and_allow
+        cdef PyMethodDef* method
         for name in ("allow", "hit", "peek", "allow_many", "acquire", "_decide", "_grant"):
-            method = Gate.__dict__[name]
-            if getattr(cls, name) is method:
-                setattr(cls, name, PyDescr_NewMethod(<PyTypeObject*>cls, (<PyMethodDescrObject*>method).d_method))
+            descriptor = Gate.__dict__[name]
+            method = (<PyMethodDescrObject*>descriptor).d_method
+            if name == "allow" and method.ml_flags == METH_FASTCALL | METH_KEYWORDS:
+                allow_method, parse_and_allow = method[0], <FastCall>method.ml_meth
+                method = &allow_method
+                method.ml_meth = <void*>allow_by_position
+            setattr(cls, name, PyDescr_NewMethod(<PyTypeObject*>cls, method))
 
     def _bind(self, ledger):
         width = len(ledger.policies)
@@ -62,16 +99,7 @@ cdef class Gate:
 
     def allow(self, key="", cost=1):
         """Consume `cost` if it fits now, and say whether it did. The fastest verb."""
-        cdef uint64_t costs[MAX_POLICIES]
-        cdef Table* table = self.table
-        if unlikely(table == NULL):
-            return self.decide(key, cost, True, NEVER, True).allowed
-        cdef Request request = Request(fingerprint_of(&table.header.secrets, key), &costs[0], True, NEVER, 0)
-        read_costs(cost, costs, self.width)
-        cdef Verdict verdict = shortcuts.decide(table, request, NULL)
-        if verdict == UNDECIDED:
-            return <bint>TableLedger.decide(<TableLedger>self._ledger, request, NULL, True)
-        return verdict == ALLOWED
+        return <bint>allow(self, key, cost)
 
     def hit(self, key="", cost=1):
         """Consume `cost` if it fits now, and return the Decision."""

@@ -34,7 +34,7 @@ cdef struct Header:  # followed by two sets of rules, the shards' views and the 
     uint64_t version  # of the numbers; its low bit picks the rules and the `since` in force
     uint64_t tidy_at
     uint64_t since[2]  # when a version began
-    uint64_t padding[6]
+    uint64_t padding[2]
     # Written by rebuilds and updates
     uint64_t update_lock
     uint64_t arena_lock

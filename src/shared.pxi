@@ -75,7 +75,7 @@ cdef class SharedLedger(TableLedger):
         """Covers what never changes: whose file it is, its size limit and its secrets."""
         cdef Secrets* secrets = &self.table.header.secrets
         cdef bytes sealed = self.identity + b"%d" % self.table.file.max_bytes + (<char*>secrets)[:sizeof(Secrets)]
-        return siphash.of_bytes(&secrets.text, <const uint8_t*><char*>sealed, len(sealed))
+        return siphash.of_bytes(&secrets.long_keys, <const uint8_t*><char*>sealed, len(sealed))
 
     def create(self, uint64_t max_bytes):
         """Write an empty table into the file, which no one else can see yet."""

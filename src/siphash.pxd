@@ -1,7 +1,8 @@
-"""SipHash-1-3 (Aumasson and Bernstein), for little-endian machines."""
+"""SipHash-1-3 (Aumasson and Bernstein)."""
 
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
-from libc.string cimport memcpy
+from libc.stdint cimport uint8_t, uint64_t
+
+from words cimport read64, tail
 
 
 cdef struct Secret:
@@ -56,30 +57,7 @@ cdef inline uint64_t __fastcall finish(Sip* s, uint64_t last_word) noexcept nogi
     return s.v0 ^ s.v1 ^ s.v2 ^ s.v3
 
 
-cdef inline uint64_t read64(const uint8_t* at) noexcept nogil:
-    cdef uint64_t word
-    memcpy(&word, at, 8)
-    return word
-
-
-cdef inline uint64_t read32(const uint8_t* at) noexcept nogil:
-    cdef uint32_t word
-    memcpy(&word, at, 4)
-    return word
-
-
-cdef inline uint64_t tail(const uint8_t* data, size_t size) noexcept nogil:
-    """The last `size % 8` bytes, by overlapping reads that stay inside the data."""
-    if size >= 8:
-        return read64(data + size - 8) >> 8 >> (56 - size % 8 * 8)
-    if size >= 4:
-        return read32(data) | read32(data + size - 4) << (size - 4) * 8
-    if size:
-        return data[0] | <uint64_t>data[size // 2] << size // 2 * 8 | <uint64_t>data[size - 1] << (size - 1) * 8
-    return 0
-
-
-cdef inline uint64_t __fastcall of_bytes(const Secret* secret, const uint8_t* data, size_t size) noexcept nogil:
+cdef inline uint64_t of_bytes(const Secret* secret, const uint8_t* data, size_t size) noexcept nogil:
     cdef Sip s = start(secret)
     cdef size_t word
     for word in range(size // 8):

@@ -7,6 +7,19 @@
 #include <intrin.h>
 #endif
 
+/* (high, low) += (factor_high, factor_low) * word, modulo 2**128. */
+static inline void fl_add_product(uint64_t *low, uint64_t *high, uint64_t factor_low, uint64_t factor_high,
+                                  uint64_t word) {
+#ifdef _MSC_VER
+    *low += factor_low * word;
+    *high += __umulh(factor_low, word) + (*low < factor_low * word) + factor_high * word;
+#else
+    unsigned __int128 sum = ((unsigned __int128)*high << 64 | *low) + (unsigned __int128)factor_low * word;
+    *low = (uint64_t)sum;
+    *high = (uint64_t)(sum >> 64) + factor_high * word;
+#endif
+}
+
 /* (a * b + addend) / divisor and its remainder. A quotient past 64 bits gives UINT64_MAX, remainder 0. */
 static inline uint64_t fl_muldiv(uint64_t a, uint64_t b, uint64_t addend, uint64_t divisor, uint64_t *remainder) {
 #ifdef _MSC_VER
