@@ -75,6 +75,8 @@ class Policy:
         return ".".join(str(int(part)) for part in parts)
 
     def _renumbered(self, count: int, period_ns: int, limit: int) -> Self:
+        if (count, period_ns, limit) == (self.rate.count, self.rate.period_ns, self.limit):
+            return self
         size = {self._size: limit} if self._size else {}
         return replace(self, rate=Rate(count, Fraction(period_ns, SECOND)), **size)  # type: ignore[arg-type]
 

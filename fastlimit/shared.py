@@ -14,7 +14,7 @@ from pathlib import Path
 from weakref import WeakSet
 
 from fastlimit._checks import SECOND
-from fastlimit._core import SharedLedger
+from fastlimit._core import SharedLedger, now_ns
 from fastlimit.clock import ManualClock
 from fastlimit.errors import StoreError
 from fastlimit.memory import DEFAULT_MAX_BYTES, WhenFull, check_table_options
@@ -71,7 +71,7 @@ class SharedStore(Store):
             try:
                 with _open_private(path) as descriptor:
                     ledger = ledger_on(descriptor)
-                max_bytes = ledger.attach(_boot(), _namespace_offset())
+                max_bytes = ledger.attach(_boot(), _namespace_offset(), now_ns())
             except ValueError as error:
                 raise StoreError(
                     f"cannot use {path}: {error}. Choose another directory or name; or stop the processes that use "

@@ -10,7 +10,7 @@ cimport hitlog
 from arithmetic cimport MAX_AMOUNT, SECOND
 from atomics cimport load
 from hitlog cimport Log, Ring
-from layout cimport CACHE_LINE, Region, Shard, Slot, Table, cells, rules_of, shard_at, slot_at
+from layout cimport CACHE_LINE, Region, Shard, Slot, Table, cells, heap_start, rules_of, shard_at, slot_at
 from rules cimport Rule
 
 
@@ -63,7 +63,9 @@ cdef inline bint shard_is_sound(const Table* table, const Shard* shard, const Ru
         return False
     if not rules_are_sound(table, rules_of(table, region.version), expected):
         return False
-    if not sizeof(Region) + shard.capacity * table.stride == region.heap_start <= region.heap_top <= region.bytes:
+    if shard.padded and not table.lock_free:
+        return False
+    if not heap_start(table, shard.capacity, shard.padded) == region.heap_start <= region.heap_top <= region.bytes:
         return False
     if region.heap_top % sizeof(hitlog.Entry):
         return False
@@ -71,7 +73,7 @@ cdef inline bint shard_is_sound(const Table* table, const Shard* shard, const Ru
         slot = slot_at(shard, index)
         keys += slot.fingerprint != 0
         for policy in range(table.width if slot.fingerprint else 0):
-            if census.is_log(table, shard, policy) and not log_is_sound(shard, <Log*>&cells(slot)[policy]):
+            if census.is_log(table, shard, policy) and not log_is_sound(shard, <Log*>&cells(shard, slot)[policy]):
                 return False
     return keys <= region.keys <= region.max_keys < shard.capacity
 

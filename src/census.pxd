@@ -5,9 +5,9 @@ from libc.stdint cimport uint64_t
 cimport counter
 cimport hitlog
 from arithmetic cimport NEVER, muldiv_down, round_up
-from atomics cimport load_pair
+from atomics cimport Pair, load_pair
 from hitlog cimport Log, Ring
-from layout cimport CACHE_LINE, Region, Shard, Slot, Table, cells, freeze, serves, slot_at, unpack
+from layout cimport CACHE_LINE, Region, Shard, Slot, Table, cells, freeze, heap_start, serves, slot_at, unpack
 from rules cimport LOG
 
 
@@ -16,10 +16,8 @@ cdef enum:
     SAMPLE_KEYS = 16
     MIN_KEYS = 4
     SMALL_KEYS = 256  # up to this many keys a shard doubles; then it grows by 40%
-    # A small shard stays sparse, for short probes. Where no lock is shared either, it stays so sparse that few
-    # keys share a cache line, and cores working on different keys do not slow each other.
-    SPARE_SLOTS = 256
-    LOCK_FREE_SPARE_SLOTS = 1536
+    SPARE_SLOTS = 512  # at most, beyond those that the keys need: they keep a small shard's probes short
+    PADDED_KEYS = 512  # past this, memory matters more than cores that now and then share a cache line
     # A shard has a spare slot for each so many bytes of logs, so that newcomers do not keep copying a long log.
     HEAP_PER_KEY = 1024
     NEWCOMER_RESERVE = 8  # new keys leave this fraction of the heap to the logs of known ones
@@ -42,6 +40,7 @@ cdef struct Plan:
     uint64_t bytes  # 0 if nothing will do
     uint64_t capacity
     uint64_t max_keys
+    bint padded
     bint ample
 
 
@@ -53,12 +52,14 @@ cdef inline uint64_t idle_at(const Table* table, const Shard* shard, Slot* slot)
     """From when the key is as good as new."""
     cdef uint64_t policy, latest = 0
     cdef Ring ring
+    cdef Pair* cell
     for policy in range(table.width):
+        cell = &cells(shard, slot)[policy]
         if is_log(table, shard, policy):
-            ring = hitlog.view(<Log*>&cells(slot)[policy], <char*>shard.region)
+            ring = hitlog.view(<Log*>cell, <char*>shard.region)
             latest = max(latest, hitlog.idle_at(&ring))
         else:
-            latest = max(latest, counter.idle_at(&table.rules[0][policy], unpack(load_pair(&cells(slot)[policy]))))
+            latest = max(latest, counter.idle_at(&table.rules[0][policy], unpack(load_pair(cell))))
     return latest
 
 
@@ -66,7 +67,7 @@ cdef inline bint condemn(const Table* table, const Shard* shard, Slot* slot, uin
     """Whether the key was idle by `cutoff`. If so it is frozen, and stays idle while the lock is held."""
     if idle_at(table, shard, slot) > cutoff or shard.index == table.shards:  # the site always keeps its place
         return False
-    freeze(table, slot)
+    freeze(table, shard, slot)
     return idle_at(table, shard, slot) <= cutoff
 
 
@@ -91,7 +92,7 @@ cdef inline Census take(
         census.kept.keys += kept
         for policy in range(table.width):
             if is_log(table, shard, policy):
-                log = <Log*>&cells(slot)[policy]
+                log = <Log*>&cells(shard, slot)[policy]
                 census.found.heap += hitlog.ring_bytes(hitlog.order(log))
                 if kept:
                     ring = hitlog.view_at(log, <char*>shard.region, now)
@@ -106,9 +107,11 @@ cdef inline bint has_room(const Region* region, Load extra) noexcept nogil:
     return region.keys + extra.keys <= region.max_keys and region.heap_top + extra.heap + reserve <= region.bytes
 
 
-cdef inline Plan sized(const Table* table, uint64_t keys, uint64_t spare_slots, uint64_t heap) noexcept nogil:
+cdef inline Plan sized(
+    const Table* table, uint64_t keys, uint64_t spare_slots, uint64_t heap, bint padded
+) noexcept nogil:
     cdef uint64_t capacity = keys + keys // 4 + 1 + spare_slots  # at most 80% full
-    return Plan(round_up(sizeof(Region) + capacity * table.stride + heap, CACHE_LINE), capacity, keys, True)
+    return Plan(round_up(heap_start(table, capacity, padded) + heap, CACHE_LINE), capacity, keys, padded, True)
 
 
 cdef inline Plan plan(const Table* table, Load kept, Load extra, uint64_t allowance) noexcept nogil:
@@ -117,16 +120,15 @@ cdef inline Plan plan(const Table* table, Load kept, Load extra, uint64_t allowa
     cdef uint64_t small = SMALL_KEYS, fewest = MIN_KEYS - 1
     cdef uint64_t more_keys = max(keys * 2 // 5, min(keys, small), heap // HEAP_PER_KEY, fewest)
     cdef uint64_t more_heap = max(2 * heap, more_keys * MIN_RING_BYTES) if heap else 0
-    cdef uint64_t spare_slots = min(3 * keys, <uint64_t>SPARE_SLOTS)
-    if table.lock_free:
-        spare_slots = min(8 * keys, <uint64_t>LOCK_FREE_SPARE_SLOTS)
+    cdef bint padded = table.lock_free and table.parallel and MIN_KEYS < keys <= PADDED_KEYS
+    cdef uint64_t spare_slots = min((3 if padded else 6) * keys, <uint64_t>SPARE_SLOTS)
     if extra.keys:
         heap += (heap + NEWCOMER_RESERVE - 2) // (NEWCOMER_RESERVE - 1)
-    cdef Plan least = sized(table, keys, 0, heap)
-    cdef Plan ample = sized(table, keys + more_keys, spare_slots, heap + more_heap)
+    cdef Plan least = sized(table, keys, 0, heap, False)
+    cdef Plan ample = sized(table, keys + more_keys, spare_slots, heap + more_heap, padded)
     # A rebuild that frees next to nothing would be followed at once by another.
     if least.bytes + least.bytes // 32 > allowance or keys > MAX_KEYS:
-        return Plan(0, 0, 0, False)
+        return Plan(0, 0, 0, False, False)
     cdef uint64_t slack = allowance - least.bytes
     if table.has_logs:
         slack //= 2  # the allowance is all that the other shards have left, too
@@ -134,7 +136,7 @@ cdef inline Plan plan(const Table* table, Load kept, Load extra, uint64_t allowa
         return ample
     more_heap = muldiv_down(more_heap, slack, ample.bytes - least.bytes)
     more_keys = min(more_keys, (slack - more_heap) // table.stride * 4 // 5)
-    cdef Plan tight = sized(table, keys + more_keys, 0, heap + more_heap)
+    cdef Plan tight = sized(table, keys + more_keys, 0, heap + more_heap, False)
     if tight.bytes > allowance:  # by rounding
         tight = least
     tight.ample = False

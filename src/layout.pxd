@@ -16,6 +16,7 @@ cdef enum:
     # A counter's cell is (time, live bit | 22-bit tag | 41-bit amount).
     AMOUNT_BITS = 41
     LIVE = 1 << 22
+    PADDED_BIT = 31
     SITE_FINGERPRINT = 1  # of the one slot in the site's shard
 
 
@@ -62,7 +63,9 @@ cdef struct Region:  # a shard's memory: this, then its slots, then a heap for t
     uint64_t padding
 
 
-cdef struct Slot:  # followed by a cell for each policy
+# A cell for each policy follows each slot. In a padded shard the cells come after all the slots instead, a cache
+# line each, so that cores deciding for different keys never write to a line that the other reads.
+cdef struct Slot:
     uint64_t fingerprint  # never changes once set
     uint64_t forgotten
 
@@ -76,7 +79,7 @@ cdef struct Chunk:  # a stretch of address space that regions are placed in
 cdef struct Table:  # one process's handle
     Header* header
     Rule* rules[2]  # [width] each
-    Pair* views  # [shards + 1]: (offset of the region, generation << 32 | capacity); the last is the site's
+    Pair* views  # [shards + 1]: (offset of the region, generation << 32 | padded << 31 | capacity); the last is the site's
     uint64_t* locks  # [shards + 1]
     const uint64_t* dial  # a manual clock's time, or NULL
     uint64_t epoch  # Unix time minus uptime
@@ -84,6 +87,7 @@ cdef struct Table:  # one process's handle
     uint64_t width  # policies
     uint64_t stride  # bytes in a slot
     bint lock_free  # one bucket or window
+    bint parallel  # single calls can run on several cores at once
     bint has_logs
     bint has_keys  # any policy that is per key
     bint has_site  # any that is not
@@ -103,7 +107,8 @@ cdef struct Shard:  # a view, unpacked
     Region* region  # NULL if it has no keys
     uint64_t capacity
     uint64_t generation
-    uint64_t stride
+    uint64_t stride  # between slots
+    bint padded
 
 
 cdef inline uint64_t header_bytes(uint64_t width, uint64_t shards) noexcept nogil:
@@ -157,16 +162,23 @@ cdef inline uint64_t unstamped(uint64_t version) noexcept nogil:
     return NEVER - version
 
 
+cdef inline Shard __fastcall new_shard(
+    const Table* table, uint64_t index, Region* region, uint64_t capacity, uint64_t generation, bint padded
+) noexcept nogil:
+    return Shard(index, region, capacity, generation, sizeof(Slot) if padded else table.stride, padded)
+
+
 cdef inline Shard __fastcall shard_at(const Table* table, uint64_t index) noexcept nogil:
     cdef Pair view = load_pair(&table.views[index])
-    cdef uint64_t capacity = view.high & 0xFFFFFFFFU
+    cdef uint64_t capacity = view.high % (1U << PADDED_BIT)
     cdef char* region = address(table, view.low) if capacity else <char*>NULL
-    return Shard(index, <Region*>region, capacity, view.high >> 32, table.stride)
+    return new_shard(table, index, <Region*>region, capacity, view.high >> 32, view.high >> PADDED_BIT & 1)
 
 
 cdef inline void publish(Table* table, const Shard* shard) noexcept nogil:
     cdef uint64_t offset = <uintptr_t>shard.region - <uintptr_t>table.header if shard.region else 0
-    store_pair(&table.views[shard.index], Pair(offset, shard.generation << 32 | shard.capacity))
+    cdef uint64_t shape = shard.generation << 32 | <uint64_t>shard.padded << PADDED_BIT | shard.capacity
+    store_pair(&table.views[shard.index], Pair(offset, shape))
 
 
 cdef inline uint64_t shard_index(const Table* table, uint64_t fingerprint) noexcept nogil:
@@ -178,16 +190,22 @@ cdef inline bint serves(const Table* table, const Shard* shard, const Rule* rule
     return rule.site_wide == (shard.index == table.shards)
 
 
-cdef inline uint64_t stride_of(uint64_t width) noexcept nogil:
-    return sizeof(Slot) + width * sizeof(Pair)
-
-
 cdef inline Slot* slot_at(const Shard* shard, uint64_t index) noexcept nogil:
     return <Slot*>(<char*>shard.region + sizeof(Region) + index * shard.stride)
 
 
-cdef inline Pair* cells(Slot* slot) noexcept nogil:
-    return <Pair*>(slot + 1)
+cdef inline uint64_t padded_cells_start(uint64_t capacity) noexcept nogil:
+    return round_up(sizeof(Region) + capacity * sizeof(Slot), CACHE_LINE)
+
+
+cdef inline uint64_t heap_start(const Table* table, uint64_t capacity, bint padded) noexcept nogil:
+    return padded_cells_start(capacity) + capacity * CACHE_LINE if padded else sizeof(Region) + capacity * table.stride
+
+
+cdef inline Pair* __fastcall cells(const Shard* shard, Slot* slot) noexcept nogil:
+    if not shard.padded:
+        return <Pair*>(slot + 1)
+    return <Pair*>(<char*>shard.region + padded_cells_start(shard.capacity) + (slot - slot_at(shard, 0)) * CACHE_LINE)
 
 
 cdef inline uint64_t home(const Shard* shard, uint64_t fingerprint) noexcept nogil:
@@ -230,17 +248,19 @@ cdef inline uint64_t tag_in(Pair cell) noexcept nogil:
     return cell.high >> AMOUNT_BITS
 
 
-cdef inline void freeze(const Table* table, Slot* slot) noexcept nogil:
+cdef inline void freeze(const Table* table, const Shard* shard, Slot* slot) noexcept nogil:
     """Send lock-free callers to the shard's lock, which the caller holds. The value stays, so it may die here."""
+    cdef Pair* cell = cells(shard, slot)
     cdef Pair seen
     while table.lock_free:
-        seen = load_pair(cells(slot))
-        if tag_in(seen) < LIVE or swap_pair(cells(slot), seen, pack(unpack(seen), tag_in(seen) - LIVE)):
+        seen = load_pair(cell)
+        if tag_in(seen) < LIVE or swap_pair(cell, seen, pack(unpack(seen), tag_in(seen) - LIVE)):
             return
 
 
-cdef inline void thaw(const Table* table, Slot* slot) noexcept nogil:
+cdef inline void thaw(const Table* table, const Shard* shard, Slot* slot) noexcept nogil:
+    cdef Pair* cell = cells(shard, slot)
     cdef Pair frozen
     if table.lock_free and not slot.forgotten:  # a reset key comes back through the lock, to be counted
-        frozen = load_pair(cells(slot))
-        swap_pair(cells(slot), frozen, pack(unpack(frozen), tag_in(frozen) | LIVE))
+        frozen = load_pair(cell)
+        swap_pair(cell, frozen, pack(unpack(frozen), tag_in(frozen) | LIVE))

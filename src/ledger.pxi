@@ -63,7 +63,7 @@ cdef class TableLedger:
             table.has_site |= rule.site_wide != 0
             table.has_keys |= rule.site_wide == 0
         table.width = len(policies)
-        table.stride = layout.stride_of(table.width)
+        table.stride = sizeof(layout.Slot) + table.width * sizeof(Pair)
         table.lock_free = table.width == 1 and not table.has_logs
         table.admit_when_full = admit_when_full
         table.dial = NULL if dial is None else &dial.ns
@@ -143,12 +143,12 @@ cdef class TableLedger:
         return era
 
     @cython.final
-    cdef Era latest_era(self):
-        """Adopt the table's numbers, which another thread or process may have updated."""
+    cdef Era latest_era(self, tuple likely=None):
+        """Adopt the table's numbers, which any thread or process may have updated, `likely` to these policies."""
         cdef Era era = self.known_era()
         if era.version == load(&self.table.header.version):
             return era
-        cdef Era latest = self.read_era(era.policies)
+        cdef Era latest = self.read_era(likely or era.policies)
         with cython.critical_section(self):
             era = self.era  # held, so that nothing is freed, and no Python code runs, in this section
             if era.version < latest.version:
@@ -225,7 +225,7 @@ cdef class TableLedger:
         with nogil:
             finished = renumber.announce(&self.table, rules, &caller)
         self.conclude(finished, &caller)
-        self.latest_era()
+        self.latest_era(policies)
         with nogil:
             finished = renumber.convert_all(&self.table, &caller)
         self.conclude(finished, &caller)

@@ -8,6 +8,10 @@ from arithmetic cimport NEVER, round_up
 from layout cimport CACHE_LINE
 
 
+cdef extern from *:
+    const bint FREE_THREADED "CYTHON_COMPILING_IN_CPYTHON_FREETHREADING"
+
+
 @cython.final
 @cython.no_gc_clear
 cdef class MemoryLedger(TableLedger):
@@ -17,6 +21,7 @@ cdef class MemoryLedger(TableLedger):
 
     def __cinit__(self, tuple policies not None, Dial dial, uint64_t max_bytes, bint admit_when_full, label):
         self.configure(policies, dial, admit_when_full, label)
+        self.table.parallel = FREE_THREADED
         self.set_size(max_bytes, 0)
         self.allocation = calloc(layout.header_bytes(self.table.width, self.table.shards) + CACHE_LINE, 1)
         if not self.allocation:

@@ -15,7 +15,10 @@ from arithmetic cimport NEVER, SECOND, excess
 from atomics cimport load_pair, store
 from census cimport Census, Load, Plan
 from hitlog cimport Log, Ring
-from layout cimport LIVE, Region, Shard, Slot, Table, cells, freeze, pack, probe, publish, slot_at, tag_of, unpack
+from layout cimport (
+    LIVE, Region, Shard, Slot, Table, cells, freeze, heap_start, new_shard, pack, probe, publish, slot_at, tag_of,
+    unpack,
+)
 from locks cimport Caller
 
 
@@ -54,7 +57,7 @@ cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t vers
         found = census.take(table, shard, NEVER, cutoff, now)
         plan = census.plan(table, found.kept, extra, allowance)
     if not found.kept.keys + extra.keys:
-        replace(table, shard, Shard(shard.index, NULL, 0, 0, 0))
+        replace(table, shard, new_shard(table, shard.index, NULL, 0, 0, False))
         return DONE
 
     cdef Region* region = arena.allocate(table, plan.bytes) if plan.bytes else NULL
@@ -69,11 +72,12 @@ cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t vers
         return FULL
 
     table.header.generations += 1
-    cdef Shard fresh = Shard(shard.index, region, plan.capacity, table.header.generations % LIVE, table.stride)
-    cdef uint64_t heap_start = sizeof(Region) + plan.capacity * table.stride
-    memset(region, 0, heap_start)
+    cdef uint64_t generation = table.header.generations % LIVE
+    cdef uint64_t slots_end = heap_start(table, plan.capacity, plan.padded)
+    cdef Shard fresh = new_shard(table, shard.index, region, plan.capacity, generation, plan.padded)
+    memset(region, 0, slots_end)
     region.bytes, region.max_keys, region.version = plan.bytes, plan.max_keys, version
-    region.heap_start = region.heap_top = heap_start
+    region.heap_start = region.heap_top = slots_end
     region.latest = now
     schedule(region, found.room_at, now)
     copy_keys(table, shard, &fresh, cutoff, now)
@@ -102,19 +106,19 @@ cdef inline void copy_keys(Table* table, const Shard* old, Shard* new, uint64_t 
         source = slot_at(old, index)
         if not source.fingerprint or census.condemn(table, old, source, cutoff):
             continue
-        freeze(table, source)
+        freeze(table, old, source)
         target = probe(new, source.fingerprint, 0)
         target.fingerprint = source.fingerprint
         new.region.keys += 1
         for policy in range(table.width):
             if census.is_log(table, old, policy):
-                log = <Log*>&cells(source)[policy]
+                log = <Log*>&cells(old, source)[policy]
                 ring = hitlog.view_at(log, <char*>old.region, now)
                 order = hitlog.snug_order(log, &ring)
-                log = <Log*>&cells(target)[policy]
+                log = <Log*>&cells(new, target)[policy]
                 hitlog.move(log, &ring, <char*>new.region, take_heap(new.region, order), order)
             else:
-                cells(target)[policy] = pack(unpack(load_pair(&cells(source)[policy])), tag)
+                cells(new, target)[policy] = pack(unpack(load_pair(&cells(old, source)[policy])), tag)
 
 
 cdef inline void replace(Table* table, Shard* shard, Shard fresh) noexcept nogil:
@@ -133,7 +137,7 @@ cdef inline Status empty(Table* table, Shard* shard, Caller* caller) noexcept no
         return STALLED
     for index in range(shard.capacity):
         if slot_at(shard, index).fingerprint:
-            freeze(table, slot_at(shard, index))
-    replace(table, shard, Shard(shard.index, NULL, 0, 0, 0))
+            freeze(table, shard, slot_at(shard, index))
+    replace(table, shard, new_shard(table, shard.index, NULL, 0, 0, False))
     locks.release(&table.header.arena_lock)
     return DONE

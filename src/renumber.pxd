@@ -85,13 +85,13 @@ cdef inline void convert(Table* table, const Shard* shard, uint64_t version) noe
         slot = slot_at(shard, index)
         if not slot.fingerprint:
             continue
-        freeze(table, slot)
+        freeze(table, shard, slot)
         for policy in range(table.width):
-            cell = &cells(slot)[policy]
+            cell = &cells(shard, slot)[policy]
             if census.is_log(table, shard, policy):
                 hitlog.convert(&new[policy], <Log*>cell, <char*>shard.region, now)
             elif serves(table, shard, &new[policy]) and tag_in(load_pair(cell)) % LIVE != tag:
                 store_pair(cell, pack(counter.converted(&old[policy], &new[policy], unpack(cell[0]), now, True), tag))
-        thaw(table, slot)
+        thaw(table, shard, slot)
     shard.region.room_at = shard.region.tidy_at = now  # keys may go idle sooner now
     store(&shard.region.version, version)

@@ -42,7 +42,7 @@ cdef class SharedLedger(TableLedger):
         self, tuple policies not None, Dial dial, bint admit_when_full, label, descriptor, bytes identity not None
     ):
         self.configure(policies, dial, admit_when_full, label)
-        self.identity = identity
+        self.identity, self.table.parallel = identity, True
         self.table.descriptor, self.has_descriptor = os.dup(descriptor), True
         self.patience_ns = PATIENCE_SECONDS * SECOND
 
@@ -89,7 +89,7 @@ cdef class SharedLedger(TableLedger):
         preamble.format, preamble.max_bytes, preamble.length = FORMAT, max_bytes, length
         preamble.seal = self.seal()
 
-    def attach(self, uint64_t boot, uint64_t namespace_offset):
+    def attach(self, uint64_t boot, uint64_t namespace_offset, uint64_t date):
         """Check the file, leaving it as it is if it is bad, then join it. Returns its `max_bytes`."""
         cdef Preamble preamble
         cdef bytes start = os.pread(self.table.descriptor, sizeof(Preamble), 0)
@@ -107,9 +107,10 @@ cdef class SharedLedger(TableLedger):
         self.map(preamble.max_bytes)
         if preamble.length < self.header_end() or preamble.seal != self.seal():
             raise ValueError("it is damaged, or belongs to another limiter")
+        cdef uint64_t epoch = date - system.uptime_ns()
         if not self.is_sound():
             raise ValueError("it is damaged")
-        self.table.epoch = self.adopt_epoch(boot, namespace_offset)
+        self.table.epoch = self.adopt_epoch(boot, namespace_offset, epoch)
         self.era = self.read_era(self.era.policies)
         return preamble.max_bytes
 
@@ -134,10 +135,10 @@ cdef class SharedLedger(TableLedger):
             locks.release(&self.table.locks[index])
         return sound
 
-    cdef uint64_t adopt_epoch(self, uint64_t boot, uint64_t namespace_offset) noexcept:
+    cdef uint64_t adopt_epoch(self, uint64_t boot, uint64_t namespace_offset, uint64_t epoch) noexcept:
         """All processes add one offset to the host's uptime. The first after a boot sets it, from Unix time."""
         cdef Pair seen = load_pair(&self.table.file.clock)
-        cdef uint64_t uptime = system.uptime_ns(), now = uptime + EPOCH
+        cdef uint64_t uptime = system.uptime_ns(), now = uptime + epoch
         cdef uint64_t last_used = load(&self.table.header.last_tidied)
         if seen.high != boot:
             if now < last_used:  # the date has gone back; any use came within a second of that tidying

@@ -11,7 +11,7 @@ from atomics cimport Pair, increment, load, load_pair, swap_pair, unlikely
 from hitlog cimport Log, Ring
 from layout cimport (
     LIVE, SITE_FINGERPRINT, Region, Shard, Slot, Table, cells, pack, probe, read_clock, read_clock_in, rules_of,
-    shard_at, shard_index, stride_of, tag_in, tag_of, unpack,
+    shard_at, shard_index, tag_in, tag_of, unpack,
 )
 from outcomes cimport ALLOWED, REFUSED, UNDECIDED, Outcome, Request, Verdict, describe_counter, describe_log
 from rules cimport Rule, State
@@ -20,6 +20,7 @@ from rules cimport Rule, State
 cdef struct Place:
     Shard shard
     Slot* slot  # NULL for a new key
+    Pair* cell
 
 
 cdef inline Verdict __fastcall decide(Table* table, Request request, Outcome* outcome) noexcept nogil:
@@ -36,8 +37,16 @@ cdef inline Place __fastcall locate(const Table* table, uint64_t fingerprint) no
     cdef Shard shard = shard_at(table, index_of(table, fingerprint))
     if unlikely(table.has_site):
         fingerprint = SITE_FINGERPRINT
-    shard.stride = stride_of(1)  # a constant, to spare a multiplication
-    return Place(shard, probe(&shard, fingerprint, fingerprint))
+    # Each branch gets its own copy of the probe, in which the stride is a constant.
+    return search(shard, fingerprint, True) if shard.padded else search(shard, fingerprint, False)
+
+
+cdef inline Place __fastcall search(Shard shard, uint64_t fingerprint, bint padded) noexcept nogil:
+    shard.padded, shard.stride = padded, sizeof(Slot) + (0 if padded else sizeof(Pair))
+    cdef Slot* slot = probe(&shard, fingerprint, fingerprint)
+    if unlikely(slot == NULL):
+        return Place(shard, NULL, NULL)
+    return Place(shard, slot, cells(&shard, slot))
 
 
 cdef inline bint in_force(const Table* table, uint64_t version, uint64_t now) noexcept nogil:
@@ -50,13 +59,13 @@ cdef inline Verdict __fastcall lock_free(Table* table, Place place, Request requ
     An early time cannot admit too much here, as a state that was written later still shows that later time. It
     can refuse what fits, so a refusal that a later time might overturn is made again with a fenced reading.
     """
-    cdef Slot* slot = place.slot
-    if unlikely(slot == NULL):
+    if unlikely(place.slot == NULL):
         return UNDECIDED
+    cdef Pair* cell = place.cell
     cdef uint64_t version = load(&table.header.version)
     cdef uint64_t tag = tag_of(&place.shard, version) | LIVE, cost = request.costs[0], wait
     cdef const Rule* rule = rules_of(table, version)
-    cdef Pair seen = load_pair(cells(slot))
+    cdef Pair seen = load_pair(cell)
     cdef uint64_t now = request.reading or read_clock(table, False)
     cdef bint fenced = False
     cdef State after
@@ -73,9 +82,9 @@ cdef inline Verdict __fastcall lock_free(Table* table, Place place, Request requ
         if wait:
             if fenced or (wait > uptime.MAX_EARLY_NS and not request.reading):
                 break
-        elif unlikely(request.consume and cost and not swap_pair(cells(slot), seen, pack(after, tag))):
+        elif unlikely(request.consume and cost and not swap_pair(cell, seen, pack(after, tag))):
             increment(&table.header.collisions)
-            seen = load_pair(cells(slot))
+            seen = load_pair(cell)
         else:
             break
         now = read_clock(table, True)
@@ -95,15 +104,17 @@ cdef inline Verdict __fastcall one_log(Table* table, Request request, Outcome* o
     if not unlikely(place.slot == NULL or place.slot.forgotten):
         now = read_clock_in(table, place.shard.region, request.reading)
         if not unlikely(not in_force(table, place.shard.region.version, now)):
-            verdict = decide_log(table, place.shard.region, <Log*>cells(place.slot), now, request, outcome)
+            verdict = decide_log(table, &place, now, request, outcome)
     locks.release(lock)
     tidy.if_due(table, now)
     return verdict
 
 
 cdef inline Verdict __fastcall decide_log(
-    const Table* table, Region* region, Log* log, uint64_t now, Request request, Outcome* outcome
+    const Table* table, Place* place, uint64_t now, Request request, Outcome* outcome
 ) noexcept nogil:
+    cdef Region* region = place.shard.region
+    cdef Log* log = <Log*>place.cell
     cdef uint64_t version = region.version, cost = request.costs[0], until = 0
     cdef const Rule* rule = rules_of(table, version)
     cdef Ring ring = hitlog.view_at(log, <char*>region, now)

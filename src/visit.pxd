@@ -74,7 +74,7 @@ cdef inline void __fastcall leave(Table* table, Visit* visit) noexcept nogil:
     cdef uint64_t side
     for side in range(visit.first, visit.last + 1):
         if visit.seats[side].slot:
-            thaw(table, visit.seats[side].slot)
+            thaw(table, &visit.seats[side].shard, visit.seats[side].slot)
         locks.release(&table.locks[visit.seats[side].shard.index])
     tidy.if_due(table, visit.now)
 
@@ -82,15 +82,20 @@ cdef inline void __fastcall leave(Table* table, Visit* visit) noexcept nogil:
 cdef inline void __fastcall find(const Table* table, Seat* seat) noexcept nogil:
     seat.slot = probe(&seat.shard, seat.fingerprint, seat.fingerprint)
     if seat.slot:
-        freeze(table, seat.slot)
+        freeze(table, &seat.shard, seat.slot)
 
 
 cdef inline Seat* seat_of(Visit* visit, uint64_t policy) noexcept nogil:
     return &visit.seats[visit.rules[policy].site_wide]
 
 
+cdef inline Pair* cell_of(Visit* visit, uint64_t policy) noexcept nogil:
+    cdef Seat* seat = seat_of(visit, policy)
+    return &cells(&seat.shard, seat.slot)[policy]
+
+
 cdef inline Log* log_of(Visit* visit, uint64_t policy) noexcept nogil:
-    return <Log*>&cells(seat_of(visit, policy).slot)[policy]
+    return <Log*>cell_of(visit, policy)
 
 
 cdef inline void __fastcall view_rings(const Table* table, Visit* visit) noexcept nogil:
@@ -105,13 +110,11 @@ cdef inline void __fastcall view_rings(const Table* table, Visit* visit) noexcep
 
 
 cdef inline State state_of(Visit* visit, uint64_t policy) noexcept nogil:
-    cdef Slot* slot = seat_of(visit, policy).slot
-    return unpack(load_pair(&cells(slot)[policy])) if slot else State(0, 0)
+    return unpack(load_pair(cell_of(visit, policy))) if seat_of(visit, policy).slot else State(0, 0)
 
 
 cdef inline void set_state(Visit* visit, uint64_t policy, State state) noexcept nogil:
-    cdef Seat* seat = seat_of(visit, policy)
-    store_pair(&cells(seat.slot)[policy], pack(state, tag_of(&seat.shard, visit.version)))
+    store_pair(cell_of(visit, policy), pack(state, tag_of(&seat_of(visit, policy).shard, visit.version)))
 
 
 cdef inline State __fastcall charge(Visit* visit, uint64_t policy, uint64_t cost) noexcept nogil:
@@ -217,9 +220,9 @@ cdef inline void insert(const Table* table, Visit* visit, Seat* seat) noexcept n
     for policy in range(table.width):
         if census.is_log(table, &seat.shard, policy):
             offset = rebuild.take_heap(seat.shard.region, hitlog.MIN_ORDER)
-            hitlog.create(<Log*>&cells(slot)[policy], <char*>seat.shard.region, offset)
+            hitlog.create(<Log*>&cells(&seat.shard, slot)[policy], <char*>seat.shard.region, offset)
         else:
-            cells(slot)[policy] = blank
+            cells(&seat.shard, slot)[policy] = blank
     store(&slot.fingerprint, seat.fingerprint)
     seat.slot = slot
 

@@ -1,0 +1,132 @@
+"""A worker killed at any instruction blocks no one, corrupts nothing and forgives no key."""
+
+import ctypes
+import itertools
+import mmap
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from fastlimit import FixedWindow, Limiter, ManualClock, SharedStore, SlidingLog, SlidingWindow, TokenBucket
+from fastlimit._core import key_bytes
+from tests.shared.processes import fork, only_file, until_killed
+
+POLICIES = {
+    "bucket": lambda rate: [TokenBucket(rate)],
+    "window": lambda rate: [FixedWindow(rate)],
+    "log": lambda rate: [SlidingLog(rate)],
+    "several": lambda rate: [TokenBucket(rate), SlidingWindow(rate), FixedWindow(f"{10**9}/hour", per_key=False)],
+}
+each_shape = pytest.mark.parametrize("policies", POLICIES.values(), ids=POLICIES)
+
+
+@each_shape
+def test_kills_at_random_moments_under_load(tmp_path, policies):
+    def attach():
+        return Limiter(*policies("3/hour"), name="n", store=SharedStore(tmp_path), clock=ManualClock())
+
+    choose, limiter, owing = random.Random(1), attach(), np.arange(-2000, 0)
+    limiter.allow_many(owing, 3)
+
+    def work():
+        own, keys = choose.choice([attach, lambda: limiter])(), np.arange(choose.randrange(10**9), 2 * 10**9, 10**6)
+        for round_ in itertools.count():
+            own.allow_many(keys + round_)
+            own.update(*policies(choose.choice(["3/hour", "3/day"])))
+            for key in keys[:200] + round_:
+                own.reset(key)
+
+    for _ in range(100):
+        with until_killed(work):
+            time.sleep(choose.uniform(0.001, 0.015))
+        assert not any(limiter.allow_many(owing))
+        assert sum(limiter.allow_many([choose.randbytes(16)] * 5)) == 3
+    assert not any(attach().allow_many(owing))
+
+
+def states_left_by_a_kill(path, job):
+    """Step through the job one instruction at a time, and give the file as it is after each that changed it."""
+    ptrace = ctypes.CDLL(None).ptrace
+    ptrace.argtypes = [ctypes.c_long] * 4
+    trace_me, single_step = 0, 9
+
+    def traced():
+        if ptrace(trace_me, 0, 0, 0) == 0:
+            os.kill(os.getpid(), signal.SIGSTOP)
+            job()
+
+    with path.open("rb") as file:
+        pid, states = fork(traced), [file.read()]
+        if not os.WIFSTOPPED(os.waitpid(pid, 0)[1]):
+            pytest.skip("needs ptrace")
+        while ptrace(single_step, pid, 0, 0) == 0 and os.WIFSTOPPED(status := os.waitpid(pid, 0)[1]):
+            if (state := os.pread(file.fileno(), 2**20, 0)) != states[-1]:
+                states.append(state)
+    assert os.waitstatus_to_exitcode(status) == 0
+    return states
+
+
+@pytest.mark.single_steps
+@each_shape
+@pytest.mark.parametrize("operation", ["rebuild", "update", "hits", "refund"])
+def test_a_kill_after_each_write(tmp_path, policies, operation):
+    clock, keys = ManualClock(), [f"owing {number}" for number in range(4)]
+
+    def attach(directory):
+        store = SharedStore(tmp_path / directory, max_bytes=30_000)
+        limiter = Limiter.__new__(Limiter)
+        limiter.__setstate__((tuple(policies("10/hour")), "n", store, clock))  # as unpickling does: no update
+        return limiter
+
+    limiter = attach("live")
+    for _ in range(3):
+        clock.advance(ns=1)
+        tickets = [limiter.hit(key, 2) for key in keys]
+    clock.advance(ns=1)
+    ledger, slower, costs = limiter._ledger, tuple(policies("10/day")), limiter._costs(0)
+    job = {
+        "rebuild": lambda: limiter.allow_many(range(-6, 0)),
+        "update": lambda: ledger.update(slower),
+        "hits": lambda: (limiter.allow(keys[0]), limiter.allow(keys[0]), ledger.reset(key_bytes("other"))),
+        "refund": lambda: ledger.settle(tickets[0], costs),
+    }[operation]
+    path = only_file(tmp_path / "live")
+    size, states = limiter.stats().bytes, states_left_by_a_kill(path, job)
+    assert operation != "rebuild" or limiter.stats().bytes > size
+    assert len(states) > {"rebuild": 15, "update": 15, "hits": 2, "refund": 3}[operation]
+
+    (tmp_path / "left").mkdir()
+    for state in states:
+        left = tmp_path / "left" / path.name
+        left.unlink(missing_ok=True)
+        left.touch(0o600)
+        left.write_bytes(state)
+        survivor = attach("left")
+        assert [survivor.peek(key).remaining for key in keys[1:]] == [4] * 3
+        assert survivor.peek(keys[0]).remaining in {"hits": (2, 3, 4), "refund": (4, 6)}.get(operation, (4,))
+        survivor.update(*policies("20/hour"))
+        assert all(survivor.allow_many(range(20)))
+        assert [survivor.peek(key).remaining for key in keys[1:]] == [14] * 3
+
+
+def test_kills_while_creating_the_file(tmp_path):
+    progress = mmap.mmap(-1, 8)
+
+    def create(name):
+        return Limiter("1/hour", name=str(name), store=SharedStore(tmp_path))
+
+    def work():
+        for name in itertools.count(int.from_bytes(progress) + 1):
+            progress[:] = name.to_bytes(8)
+            create(name)
+
+    choose = random.Random(1)
+    for _ in range(100):
+        with until_killed(work):
+            time.sleep(choose.uniform(0.002, 0.008))
+        assert list(create(int.from_bytes(progress)).allow_many(["new", "new"]))[1] is False
+    assert int.from_bytes(progress) > 0
