@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CORE := $(wildcard src/*.p* src/platform/*.h) setup.py
 
-.PHONY: build demo test lint bench clean
+.PHONY: build demo test lint bench report clean
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -22,10 +22,16 @@ lint: build $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/python -m mypy.stubtest fastlimit._core
 
 bench: build $(VENV)/.has-test $(VENV)/.has-bench
-	$(BIN)/python -m pytest benchmarks $(ARGS)
+	$(BIN)/python -m pytest benchmarks --benchmark-columns=median,iqr $(ARGS)
+
+# The docs' tables and pictures, from a fresh run.
+report: bench
+	$(BIN)/python -m benchmarks.report
 
 clean:
 	rm -rf build dist *.egg-info fastlimit/*.so $(VENV)/.built
+
+include checks/checks.mk
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)

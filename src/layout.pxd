@@ -79,7 +79,8 @@ cdef struct Chunk:  # a stretch of address space that regions are placed in
 cdef struct Table:  # one process's handle
     Header* header
     Rule* rules[2]  # [width] each
-    Pair* views  # [shards + 1]: (offset of the region, generation << 32 | padded << 31 | capacity); the last is the site's
+    # One for each shard and then one for the site: (offset of the region, generation << 32 | padded << 31 | capacity)
+    Pair* views
     uint64_t* locks  # [shards + 1]
     const uint64_t* dial  # a manual clock's time, or NULL
     uint64_t epoch  # Unix time minus uptime

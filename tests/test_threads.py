@@ -110,13 +110,13 @@ def test_single_calls_and_refunds_race_with_batches(make_table, kind):
 
 
 def test_a_batch_lets_other_threads_run():
-    limiter, keys = Limiter(FixedWindow(f"{10**9}/hour")), np.zeros(5_000_000, "u1")
-    worker = threading.Thread(target=limiter.allow_many, args=(keys,))
+    limiter, keys = Limiter(FixedWindow(f"{10**9}/hour")), np.zeros(2_000_000, "u1")
+    worker = threading.Thread(target=lambda: [limiter.allow_many(keys) for _ in range(10)])
     worker.start()
-    seen = set()
+    partway = False
     while worker.is_alive():
-        seen.add(10**9 - limiter.peek(0).remaining)
-    assert seen - {0, len(keys)}
+        partway |= limiter.peek(0).remaining % len(keys) != 0
+    assert partway
 
 
 def test_the_real_clock_never_lets_threads_past_the_rate():
