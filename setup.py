@@ -12,10 +12,11 @@ strict = os.environ.get("FASTLIMIT_STRICT") == "1"
 Options.warning_errors = strict
 
 if sys.platform == "win32":
-    flags = ["/O2"]
+    flags = []  # setuptools already passes /O2
 else:
     flags = [
         "-O3",
+        "-fwrapv",  # among Python's own flags, but a CFLAGS variable replaces those
         "-fno-strict-aliasing",  # cells, logs and rules are viewed through more than one type
         "-fno-tree-slp-vectorize",  # copying small structs as vectors stalls on their fields' stores
         "-fvisibility=hidden",

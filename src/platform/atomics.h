@@ -69,7 +69,7 @@ static inline void fl_store(uint64_t *at, uint64_t value) { __atomic_store_n(at,
 
 static inline void fl_store32(uint32_t *at, uint32_t value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
 
-static inline uint64_t fl_increment(uint64_t *at) { return __atomic_add_fetch(at, 1, __ATOMIC_SEQ_CST); }
+static inline uint64_t fl_increment(uint64_t *at) { return __sync_add_and_fetch(at, 1); }
 
 static inline int fl_swap(uint64_t *at, uint64_t seen, uint64_t value) {
     return __sync_bool_compare_and_swap(at, seen, value);
