@@ -68,12 +68,13 @@ static inline int fl_file_owner_is_gone(int file, uint64_t owner) {
 }
 
 #else
-#define fl_file_map(file, bytes) (errno = ENOSYS, (void *)0)
-#define fl_file_close(file) ((void)0)
-#define fl_file_size(file) ((uint64_t)0)
-#define fl_file_reserve(file, offset, bytes) (errno = ENOSYS, 0)
-#define fl_file_discard(start, bytes) ((void)0)
-#define fl_file_enrol(file, owner) (*(owner) = 0, errno = ENOSYS, (void *)0)
-#define fl_file_owner_is_gone(file, owner) 0
+/* The stubs mention their arguments, or a caller's variables would count as unused. */
+#define fl_file_map(file, bytes) ((void)(file), (void)(bytes), errno = ENOSYS, (void *)0)
+#define fl_file_close(file) ((void)(file))
+#define fl_file_size(file) ((void)(file), (uint64_t)0)
+#define fl_file_reserve(file, offset, bytes) ((void)(file), (void)(offset), (void)(bytes), errno = ENOSYS, 0)
+#define fl_file_discard(start, bytes) ((void)(start), (void)(bytes))
+#define fl_file_enrol(file, owner) ((void)(file), *(owner) = 0, errno = ENOSYS, (void *)0)
+#define fl_file_owner_is_gone(file, owner) ((void)(file), (void)(owner), 0)
 #endif
 #endif
