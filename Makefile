@@ -4,7 +4,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CORE := $(wildcard src/*.p* src/platform/*.h) setup.py
 
-.PHONY: build demo test lint bench report clean
+# $(call install,ARGUMENTS) says nothing unless it fails.
+install = $(BIN)/python -m pip install $(1) > $(VENV)/pip.log 2>&1 || { cat $(VENV)/pip.log; exit 1; }
+
+.PHONY: build demo test lint platforms bench report clean
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -21,6 +24,10 @@ lint: build $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest fastlimit._core
 
+# Needs the cross compilers of .ci/install-packages.
+platforms:
+	checks/platform/run
+
 bench: build $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python -m pytest benchmarks --benchmark-columns=median,iqr $(ARGS)
 
@@ -29,19 +36,22 @@ report: bench
 	$(BIN)/python -m benchmarks.report
 
 clean:
-	rm -rf build dist *.egg-info fastlimit/*.so $(VENV)/.built
+	rm -rf build dist *.egg-info fastlimit/*.so .venv*/.built $(VENV)/.built
 
 include checks/checks.mk
 
 $(VENV)/.created:
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	touch $@
+	@echo "Creating $(VENV)"
+	@$(PYTHON) -m venv $(VENV)
+	@$(call install,"pip>=25.1")
+	@touch $@
 
 $(VENV)/.built: $(CORE) pyproject.toml $(VENV)/.created
-	$(BIN)/python -m pip install --quiet --editable . 2> $(VENV)/build.log || { cat $(VENV)/build.log; exit 1; }
-	touch $@
+	@echo "Compiling the core"
+	@$(call install,--editable .)
+	@touch $@
 
 $(VENV)/.has-%: pyproject.toml $(VENV)/.created
-	$(BIN)/python -m pip install --quiet --group $*
-	touch $@
+	@echo "Installing the $* dependencies"
+	@$(call install,--group $*)
+	@touch $@
