@@ -1,0 +1,90 @@
+"""A limit on a whole ASGI application."""
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from functools import cache, partial
+from typing import Any, Unpack
+
+from fastlimit.http.guard import Guard
+from fastlimit.http.hits import HITS, Hits, fields_of
+from fastlimit.http.options import Limiters, Options
+from fastlimit.http.problems import Problem
+
+__all__ = ["RateLimitMiddleware"]
+
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+_WITH_HEADERS = {"http.response.start", "websocket.accept", "websocket.http.response.start"}
+_POLICY_VIOLATION = 1008
+
+
+class RateLimitMiddleware:
+    """Limits HTTP requests and WebSocket handshakes.
+
+    `limiter`, `key` and `cost` may be callables of the scope. `on_refused(scope, decision)` may return an ASGI
+    application, such as a Starlette response. Any of them may be async.
+    """
+
+    def __init__(self, app: App, limiter: Limiters, **options: Unpack[Options]) -> None:
+        self.app = app
+        self._guard = Guard(problem_app, limiter, blocking=False, **options)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] not in ("http", "websocket"):
+            return await self.app(scope, receive, send)
+        if HITS not in scope:
+            scope = {**scope, HITS: {}}
+        hits = scope[HITS]
+        refusal = await self._guard.check(scope, hits)
+        if refusal is None:
+            await self.app(scope, receive, _adding_fields(hits, send))
+        else:
+            await refuse(refusal, scope, receive, send)
+
+
+def problem_app(problem: Problem) -> App:
+    return partial(_send_problem, problem)
+
+
+async def refuse(response: App, scope: Scope, receive: Receive, send: Send) -> None:
+    """Answer a request or a handshake with an HTTP response."""
+    send = _adding_fields(scope[HITS], send)
+    if scope["type"] == "http":
+        await response(scope, receive, send)
+    elif (await receive())["type"] == "websocket.connect":
+        if "websocket.http.response" in (scope.get("extensions") or ()):
+            await response({**scope, "type": "http", "method": "GET"}, receive, partial(_send_as_denial, send))
+        else:
+            await send({"type": "websocket.close", "code": _POLICY_VIOLATION})  # the client sees 403
+
+
+async def _send_problem(problem: Problem, scope: Scope, receive: Receive, send: Send) -> None:
+    headers = [(_encoded(name), value.encode()) for name, value in problem.headers.items()]
+    await send({"type": "http.response.start", "status": int(problem.status), "headers": headers})
+    await send({"type": "http.response.body", "body": problem.body})
+
+
+async def _send_as_denial(send: Send, message: Message) -> None:
+    await send({**message, "type": f"websocket.{message['type']}"})
+
+
+def _adding_fields(hits: Hits, send: Send) -> Send:
+    async def send_with_fields(message: Message) -> None:
+        if message["type"] in _WITH_HEADERS:
+            headers = list(message.get("headers") or ())
+            present = [name.lower() for name, _ in headers]  # Django keeps their case
+            for name, value in fields_of(hits).items():
+                if (encoded := _encoded(name)) not in present:
+                    headers.append((encoded, value.encode()))
+            message = {**message, "headers": headers}
+        await send(message)
+
+    return send_with_fields
+
+
+@cache  # only ever given fastlimit's own few names
+def _encoded(name: str) -> bytes:
+    return name.lower().encode()

@@ -1,0 +1,110 @@
+"""A limit on a FastAPI route or router."""
+
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from inspect import Parameter
+from typing import Any, Unpack, get_args, get_origin
+
+from fastlimit._core import Decision
+from fastlimit.asgi import App, problem_app, refuse
+from fastlimit.http.extras import needs
+from fastlimit.http.guard import Guard
+from fastlimit.http.hits import fields_of, hits_of, write_fields
+from fastlimit.http.options import Limiters, Options
+
+with needs("fastapi"):
+    from fastapi import Depends, HTTPException, Response, params
+    from fastapi.requests import HTTPConnection
+
+__all__ = ["RateLimit"]
+
+_SOLVED = "fastlimit.solved"  # in the scope: the values of the running RateLimit's own dependencies
+
+
+class RateLimit(params.Depends):
+    """A dependency that limits its route, and gives the Decision, or None if the request is exempt.
+
+    `limiter`, `key` and `cost` may be callables of the request, or dependencies: functions with parameters
+    such as `Depends(...)` or `Header()`.
+    """
+
+    # It is its own Depends, so that forgetting to wrap it in one cannot leave a route unlimited.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+    __repr__ = object.__repr__
+
+    def __init__(self, limiter: Limiters, **options: Unpack[Options]) -> None:
+        super().__init__(self)
+        given: dict[str, Any] = {"limiter": limiter, **options}
+        parameters = [
+            Parameter("request", Parameter.KEYWORD_ONLY, annotation=HTTPConnection),
+            Parameter("response", Parameter.KEYWORD_ONLY, annotation=Response),
+        ]
+        for name in ("limiter", "key", "cost"):
+            if dependency := _as_dependency(given.get(name)):
+                parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=Depends(dependency)))
+                given[name] = partial(_solved, name)
+        self.__signature__ = inspect.Signature(parameters)
+        self._guard = Guard(problem_app, given.pop("limiter"), blocking=False, **given)
+
+    async def __call__(self, *, request: HTTPConnection, response: Response, **solved: Any) -> Decision | None:
+        guard, hits = self._guard, hits_of(request.scope)
+        request.scope[_SOLVED] = solved
+        refusal = await guard.check(request, hits)
+        if refusal is not None:
+            # A dependency can answer only by raising, and add_exception_handler does nothing once the app runs.
+            handlers, _ = request.scope.get("starlette.exception_handlers", ({}, {}))
+            handlers[_Refused] = _send_refusal
+            raise _Refused(refusal, 429 if guard in hits else 503, fields_of(hits))
+        write_fields(hits, response.headers)
+        return hits[guard][-1] if guard in hits else None
+
+
+class _Refused(HTTPException):
+    """An HTTPException, so that an application's own handler for the status takes precedence."""
+
+    def __init__(self, response: App, status: int, headers: dict[str, str]) -> None:
+        super().__init__(status, headers=headers)
+        self.response = response
+
+
+async def _send_refusal(request: HTTPConnection, refused: _Refused) -> App:
+    return partial(refuse, refused.response)
+
+
+def _solved(name: str, request: HTTPConnection) -> Any:
+    return request.scope[_SOLVED][name]
+
+
+def _as_dependency(function: Any) -> Any:
+    """None for a constant or a plain callable of the request, which need nothing from FastAPI."""
+    if isinstance(function, type) or not callable(function):
+        return None
+    try:
+        signature = inspect.signature(function, eval_str=True)
+    except ValueError:  # some builtins have no signature
+        return None
+    parameters = list(signature.parameters.values())
+    if not parameters or not _is_request(parameters[0]):
+        return function
+    first, *others = parameters
+    if not any(map(_is_declared, others)):
+        return None
+    # FastAPI would fill a bare first parameter from the query string, and let clients choose their own key.
+    dependency: Any = partial(function)
+    dependency.__signature__ = signature.replace(parameters=[first.replace(annotation=HTTPConnection), *others])
+    return dependency
+
+
+def _is_declared(parameter: Parameter) -> bool:
+    marks = parameter.default, *get_args(parameter.annotation)
+    return any(isinstance(mark, params.Depends | params.Param | params.Body) for mark in marks)
+
+
+def _is_request(parameter: Parameter) -> bool:
+    """Whether its type, if it has one, suits a request: Starlette's are mappings."""
+    hint = parameter.annotation
+    kinds = [kind for kind in (get_origin(hint) or hint, *get_args(hint)) if isinstance(kind, type)]
+    suits = hint in (Parameter.empty, Any, object) or any(issubclass(kind, Mapping) for kind in kinds)
+    return suits and not _is_declared(parameter)

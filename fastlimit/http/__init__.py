@@ -1,0 +1,6 @@
+"""What the HTTP adapters share. None of it imports a framework."""
+
+from fastlimit.http.client_ip import ClientIP
+from fastlimit.http.hits import decision_of
+
+__all__ = ["ClientIP", "decision_of"]

@@ -1,0 +1,16 @@
+"""The error for an adapter whose framework is not installed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def needs(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"fastlimit.{extra} needs {error.name}. Install the {extra} extra from the checkout, wheel or git URL "
+            f'that fastlimit came from; in a checkout: pip install ".[{extra}]"',
+            name=error.name,
+        ) from error

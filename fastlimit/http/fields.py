@@ -1,0 +1,66 @@
+"""A decision as response header fields, in each dialect."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Literal
+from urllib.parse import quote
+
+from fastlimit._checks import SECOND
+from fastlimit._core import Decision
+from fastlimit.limiter import Limiter
+from fastlimit.policies import Policy
+
+RETRY_AFTER = "Retry-After"
+
+Fields = dict[str, str]
+Dialect = Literal["x-ratelimit", "draft-10", "draft-12"] | None
+
+
+def retry_after(decision: Decision) -> Fields:
+    wait = decision.retry_after
+    return {} if wait == math.inf else {RETRY_AFTER: str(math.ceil(wait))}
+
+
+def _x_ratelimit(limiter: Limiter, decision: Decision, now_ns: int) -> Fields:
+    reset_ns = now_ns + round(decision.reset_after * SECOND)
+    return {
+        "X-RateLimit-Limit": f"{decision.limit}",
+        "X-RateLimit-Remaining": f"{decision.remaining}",
+        "X-RateLimit-Reset": f"{-(-reset_ns // SECOND)}",
+    }
+
+
+def _ietf(units: str, time: str, limiter: Limiter, decision: Decision, now_ns: int) -> Fields:
+    """The drafts differ in what they call the two parameters."""
+    policies = limiter.policies
+    names = _policy_names(limiter.name, len(policies))
+    # The first stands in if an update has just replaced the policy that decided.
+    name = names[policies.index(decision.policy) if decision.policy in policies else 0]
+    seconds = decision.retry_after or decision.reset_after  # a refusal must not point past its Retry-After
+    window = "" if seconds == math.inf else f";{time}={math.ceil(seconds)}"
+    return {
+        "RateLimit": f"{name};{units}={decision.remaining}{window}",
+        "RateLimit-Policy": ", ".join(map(_quota, names, policies)),
+    }
+
+
+@lru_cache(maxsize=1024)
+def _policy_names(limiter_name: str | None, count: int) -> tuple[str, ...]:
+    name = quote(limiter_name or "default", safe=" /:", errors="surrogatepass").lower()
+    return (f'"{name}"',) if count == 1 else tuple(f'"{name}-{number + 1}"' for number in range(count))
+
+
+def _quota(name: str, policy: Policy) -> str:
+    """The limit, and the seconds that it takes to come back, rounded up so as never to overstate the rate."""
+    limit, rate = policy.limit, policy.rate
+    window = -(-(limit or 1) * rate.period_ns // ((rate.count or 1) * SECOND))
+    return f"{name};q={limit};w={window}"
+
+
+DIALECTS: dict[Dialect, Callable[[Limiter, Decision, int], Fields]] = {
+    "x-ratelimit": _x_ratelimit,
+    "draft-10": partial(_ietf, "r", "t"),
+    "draft-12": partial(_ietf, "a", "w"),
+    None: lambda limiter, decision, now_ns: {},
+}

@@ -1,0 +1,60 @@
+"""The adapters' arguments, and the checks that make a mistake in them fail at start-up."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any, TypedDict, TypeVar
+
+from fastlimit._core import Decision, key_bytes
+from fastlimit.arguments import Cost, Key
+from fastlimit.http.fields import Dialect
+from fastlimit.limiter import Limiter
+
+Value = TypeVar("Value")
+PerRequest = Callable[..., Value | Awaitable[Value]]
+Limiters = Limiter | PerRequest[Limiter | None]
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every inbound adapter. Guard has their defaults."""
+
+    key: Key | PerRequest[Key]
+    cost: Cost | PerRequest[Cost]
+    on_refused: Callable[[Any, Decision], Any] | None
+    enforce: bool
+    headers: Dialect
+
+
+def check_limiter(limiter: object) -> None:
+    if not isinstance(limiter, Limiter):
+        raise TypeError(f"expected a limiter such as Limiter('100/minute', store='memory://'), not {limiter!r}")
+
+
+def check_site_limiter(limiter: Limiter) -> None:
+    check_limiter(limiter)
+    if limiter._store is None:
+        raise ValueError(
+            f"{limiter} needs a store=, or four workers would each count alone and admit four times the limit. Choose "
+            "store='memory://' for one process, store='shared:///var/run/app' for all workers on a host, or "
+            "store='redis://...' for all hosts. The last two also need a name=."
+        )
+
+
+def check_constants(limiter: Limiters, key: Any, cost: Any) -> None:
+    if not callable(key):
+        key_bytes(key)
+    if isinstance(limiter, Limiter) and not callable(cost):
+        limiter._costs(cost)
+
+
+def check_callable(name: str, function: Any, *parameters: str, blocking: bool = False) -> None:
+    """`blocking` says that no event loop will be there to await it."""
+    if isinstance(function, type):
+        raise TypeError(f"{name} is the class {function.__name__}; write {function.__name__}()")
+    if blocking and inspect.iscoroutinefunction(function):
+        raise TypeError(f"this adapter cannot await its {name}; write {function!r} with def, not async def")
+    try:
+        inspect.signature(function).bind(*parameters)
+    except TypeError:
+        raise TypeError(f"{name} must be callable as {name}({', '.join(parameters)}), unlike {function!r}") from None
+    except ValueError:
+        pass  # some builtins have no signature

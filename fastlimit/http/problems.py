@@ -1,0 +1,21 @@
+"""The default refusals, as RFC 9457 problem details."""
+
+import json
+from http import HTTPStatus
+from typing import NamedTuple
+
+
+class Problem(NamedTuple):
+    status: HTTPStatus
+    headers: dict[str, str]
+    body: bytes
+
+
+def _problem(status: HTTPStatus, detail: str) -> Problem:
+    body = json.dumps({"type": "about:blank", "title": status.phrase, "status": status, "detail": detail}).encode()
+    return Problem(status, {"Content-Type": "application/problem+json", "Content-Length": str(len(body))}, body)
+
+
+EXCEEDED = _problem(HTTPStatus.TOO_MANY_REQUESTS, "The rate limit is exceeded. Retry-After gives the seconds to wait.")
+NEVER_FITS = _problem(HTTPStatus.TOO_MANY_REQUESTS, "This request costs more than the rate limit ever allows.")
+UNAVAILABLE = _problem(HTTPStatus.SERVICE_UNAVAILABLE, "The rate limit could not be checked.")

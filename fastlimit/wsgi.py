@@ -1,0 +1,48 @@
+"""A limit on a whole WSGI application."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, Unpack
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from fastlimit.http.guard import Guard
+from fastlimit.http.hits import HITS, Hits, fields_of
+from fastlimit.http.options import Limiters, Options
+from fastlimit.http.problems import Problem
+
+__all__ = ["RateLimitMiddleware"]
+
+
+class RateLimitMiddleware:
+    """Limits every request.
+
+    `limiter`, `key` and `cost` may be callables of the environ. `on_refused(environ, decision)` may return a WSGI
+    application, such as a Werkzeug response.
+    """
+
+    def __init__(self, app: WSGIApplication, limiter: Limiters, **options: Unpack[Options]) -> None:
+        self.app = app
+        self._guard = Guard(_problem_app, limiter, blocking=True, **options)
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        hits = environ.setdefault(HITS, {})
+        refusal = self._guard.check_blocking(environ, hits)
+        app = self.app if refusal is None else refusal
+        # The body is not wrapped, so close(), len() and wsgi.file_wrapper work as they did.
+        return app(environ, partial(_start_with_fields, hits, start_response))
+
+
+def _start_with_fields(
+    hits: Hits, start_response: StartResponse, status: str, headers: list[tuple[str, str]], exc_info: Any = None
+) -> Any:
+    present = [name.lower() for name, _ in headers]
+    added = [field for field in fields_of(hits).items() if field[0].lower() not in present]
+    return start_response(status, [*headers, *added], *([exc_info] if exc_info else ()))
+
+
+def _problem_app(problem: Problem) -> WSGIApplication:
+    def app(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        start_response(f"{problem.status} {problem.status.phrase}", list(problem.headers.items()))
+        return [] if environ.get("REQUEST_METHOD") == "HEAD" else [problem.body]
+
+    return app

@@ -1,0 +1,252 @@
+"""What is particular to FastAPI, Flask and Django, and limits that meet on one request."""
+
+import asyncio
+import functools
+from functools import partial
+from typing import Annotated, Any
+
+import fastapi
+import flask
+import pytest
+from django.core.handlers.asgi import ASGIHandler
+from django.core.handlers.wsgi import WSGIHandler
+from django.utils.asyncio import async_unsafe
+from django.utils.decorators import method_decorator
+from django.views import View
+from fastapi import Depends, Header
+from flask.views import MethodView
+
+from fastlimit import Decision, asgi, wsgi
+from fastlimit.django import rate_limit as django_limit
+from fastlimit.fastapi import RateLimit
+from fastlimit.flask import rate_limit as flask_limit
+from fastlimit.http import decision_of
+from tests.http import sites
+from tests.http.sites import call_asgi, call_wsgi, django_app, fastapi_app, flask_app, limiter, statuses
+from tests.http.test_middleware import DENIAL, exchange
+
+# Each takes the outer limiter, then the inner.
+LAYERS = {
+    "asgi and fastapi": lambda a, b: partial(call_asgi, asgi.RateLimitMiddleware(fastapi_app(RateLimit(b)), a)),
+    "fastapi twice": lambda a, b: partial(call_asgi, fastapi_app(RateLimit(a), RateLimit(b))),
+    "wsgi and flask": lambda a, b: partial(
+        call_wsgi, wsgi.RateLimitMiddleware(flask_app(flask_limit(b)(sites.flask_view)), a)
+    ),
+    "flask twice": lambda a, b: partial(call_wsgi, flask_app(flask_limit(a)(flask_limit(b)(sites.flask_view)))),
+    "django twice": lambda a, b: partial(
+        call_wsgi, django_app(WSGIHandler, django_limit(b)(sites.django_view), django_limit(a))
+    ),
+    "asgi and django": lambda a, b: partial(
+        call_asgi, asgi.RateLimitMiddleware(django_app(ASGIHandler, django_limit(b)(sites.django_view)), a)
+    ),
+}
+
+
+@pytest.mark.parametrize("layered", LAYERS.values(), ids=LAYERS)
+@pytest.mark.parametrize("counts", [(1, 5), (5, 1), (2, 1)])
+def test_two_limits_give_one_set_of_fields_the_tighter_ones(layered, counts, clock):
+    get = layered(*(limiter(f"{count}/minute", clock=clock) for count in counts))
+    admitted, refused = get(), get()
+    assert (admitted.status_code, refused.status_code) == (200, 429)
+    assert admitted.headers.get_list("x-ratelimit-limit") == refused.headers.get_list("x-ratelimit-limit") == ["1"]
+    assert refused.headers.get_list("retry-after") == ["60"]
+
+
+def test_a_view_can_pick_a_decision_and_refund_it():
+    site, route = limiter("9/hour"), limiter("1/hour")
+
+    @flask_limit(route)
+    def view():
+        route.settle(decision_of(flask.request), 0)
+        return str(decision_of(flask.request, site).remaining)
+
+    app = wsgi.RateLimitMiddleware(flask_app(view), site)
+    assert [call_wsgi(app).text for _ in range(3)] == ["8", "7", "6"]
+
+
+# FastAPI
+
+
+@pytest.mark.parametrize("wrap", [Depends, lambda limit: limit], ids=["in Depends", "bare"])
+def test_fastapi_gives_the_decision_once_for_a_router_and_its_route(wrap):
+    limit = RateLimit(limiter("2/hour"))
+    app, router = fastapi.FastAPI(), fastapi.APIRouter(dependencies=[wrap(limit)])
+
+    @router.get("/")
+    def view(decision: Annotated[Decision, wrap(limit)]):
+        return decision.remaining
+
+    app.include_router(router)
+    assert [call_asgi(app).json(), call_asgi(app).json(), call_asgi(app).status_code] == [1, 0, 429]
+    assert "parameters" not in app.openapi()["paths"]["/"]["get"]
+
+
+def user(x_user: Annotated[str, Header()]):
+    return x_user
+
+
+async def by_annotation(name: Annotated[str, Depends(user)]):
+    return name
+
+
+async def with_bare_request(request, name: "Annotated[str, Depends(user)]"):
+    return name if request.method == "GET" else None
+
+
+def with_typed_request(request: fastapi.Request, name: Annotated[str, Depends(user)]):
+    return name if request.method == "GET" else None
+
+
+def plain(request: Any, header="x-user"):
+    return request.headers[header]
+
+
+def either(request: fastapi.Request | fastapi.WebSocket):
+    return plain(request)
+
+
+@pytest.mark.parametrize("key", [user, by_annotation, with_bare_request, with_typed_request, plain, either])
+def test_fastapi_keys_may_be_dependencies_but_never_come_from_the_query(key):
+    app = fastapi_app(RateLimit(limiter("1/hour"), key=key))
+    asked = [(f"/?request={n}&header=host&key={n}", name) for n, name in enumerate("aab")]
+    assert [call_asgi(app, url, headers={"x-user": name}).status_code for url, name in asked] == [200, 429, 200]
+
+
+def test_fastapi_limiter_and_cost_may_be_dependencies():
+    plans = {"free": limiter("5/hour")}
+
+    def plan(name: Annotated[str, Depends(user)]):
+        return plans.get(name)
+
+    def pages(count: int):
+        return count
+
+    get = partial(call_asgi, fastapi_app(RateLimit(plan, cost=pages)), "/?count=2")
+    assert statuses(get, 3, headers={"x-user": "free"}) == [200, 200, 429]
+    assert get(headers={"x-user": "staff"}).text == "exempt"
+
+
+def test_fastapi_lets_the_app_handle_429_or_override_the_limit():
+    limit = RateLimit(limiter("1/hour"))
+    app = fastapi_app(limit)
+    app.add_exception_handler(429, lambda request, error: fastapi.Response("ours", 429, error.headers))
+    call_asgi(app)
+    assert (call_asgi(app).text, call_asgi(app).headers["x-ratelimit-limit"]) == ("ours", "1")
+    app.dependency_overrides[limit] = lambda: None
+    assert call_asgi(app).status_code == 200
+
+
+def test_fastapi_limits_a_handshake():
+    app = fastapi.FastAPI()
+
+    @app.websocket("/", dependencies=[RateLimit(limiter("1/hour"))])
+    async def view(socket: fastapi.WebSocket):
+        await socket.accept()
+
+    async def copying(scope, receive, send):
+        await app(dict(scope), receive, send)
+
+    def first_message(**more):
+        return asyncio.run(exchange(copying, "websocket", path="/", query_string=b"", **more))[0]
+
+    assert first_message()["type"] == "websocket.accept"
+    assert first_message()["type"] == "websocket.close"
+    assert first_message(**DENIAL)["status"] == 429
+
+
+def test_middleware_adds_the_fields_that_fastapi_drops_from_a_ready_response():
+    app = fastapi.FastAPI()
+    app.get("/", dependencies=[RateLimit(limiter("3/hour"))])(lambda: fastapi.Response())
+    assert call_asgi(asgi.RateLimitMiddleware(app, limiter("9/hour"))).headers["x-ratelimit-limit"] == "3"
+
+
+def test_fastapi_refuses_to_be_a_decorator():
+    with pytest.raises(TypeError):
+        RateLimit(limiter("1/hour"))(sites.fastapi_view)
+
+
+# Flask
+
+
+def passing(view):
+    return functools.wraps(view)(lambda: view())
+
+
+@pytest.mark.parametrize("order", ["route limit", "limit route", "limit other route other", "loose limit route"])
+@pytest.mark.parametrize("in_blueprint", [False, True])
+def test_flask_limits_in_any_order_of_decorators(order, in_blueprint):
+    app, blueprint = flask.Flask(__name__), flask.Blueprint("part", __name__)
+    decorators = {
+        "route": (blueprint if in_blueprint else app).get("/"),
+        "limit": flask_limit(limiter("2/hour")),
+        "loose": flask_limit(limiter("9/hour")),
+        "other": passing,
+    }
+    functools.reduce(lambda view, name: decorators[name](view), reversed(order.split()), lambda: "")
+    app.register_blueprint(blueprint)
+    assert statuses(partial(call_wsgi, app), 3) == [200, 200, 429]
+
+
+def test_flask_leaves_alone_a_function_that_is_limited_only_elsewhere():
+    free, limited = flask_app(sites.flask_view), flask_app(passing(flask_limit(limiter("0/s"))(sites.flask_view)))
+    assert (call_wsgi(free).status_code, call_wsgi(limited).status_code) == (200, 429)
+
+
+def test_flask_class_based_views():
+    class Page(MethodView):
+        decorators = (flask_limit(limiter("3/hour")),)
+
+        def get(self):
+            return ""
+
+        @flask_limit(limiter("1/hour"))
+        async def post(self):
+            return ""
+
+    app = flask.Flask(__name__)
+    app.add_url_rule("/", view_func=Page.as_view("page"))
+    assert [call_wsgi(app, method=verb).status_code for verb in ("POST", "POST", "GET", "GET")] == [200, 429, 200, 429]
+    for wrong in (Page, app, flask.Blueprint("part", __name__)):
+        with pytest.raises(TypeError, match="decorators = "):
+            flask_limit(limiter("1/hour"))(wrong)
+
+
+def test_flask_error_pages_carry_the_fields():
+    response = call_wsgi(flask_app(flask_limit(limiter("3/hour"))(lambda: flask.abort(401))))
+    assert (response.status_code, response.headers["x-ratelimit-remaining"]) == (401, "2")
+
+
+# Django
+
+
+@pytest.mark.parametrize("server", [(WSGIHandler, call_wsgi), (ASGIHandler, call_asgi)], ids=["wsgi", "asgi"])
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("place", ["dispatch", "get", "bare", "as_view"])
+def test_django_class_based_views(server, is_async, place):
+    # As with request.user, Django refuses to run this key on an event loop.
+    limits = [django_limit(limiter(rate), key=async_unsafe(lambda request: request.path)) for rate in ("9/h", "1/h")]
+
+    def get(self, request):
+        return sites.django_view(request)
+
+    async def async_get(self, request):
+        return get(self, request)
+
+    page = type("Page", (View,), {"get": async_get if is_async else get})
+    if place == "bare":
+        page.get = limits[1](page.get)
+    elif place != "as_view":
+        page = method_decorator(limits, name=place)(page)
+    handler, call = server
+    app = django_app(handler, limits[1](page.as_view()) if place == "as_view" else page.as_view())
+    assert statuses(partial(call, app), 2) == [200, 429]
+
+
+def test_django_middleware_covers_unknown_paths():
+    app = django_app(WSGIHandler, sites.django_view, django_limit(limiter("1/hour")))
+    assert statuses(partial(call_wsgi, app), 2, "/unknown") == [404, 429]
+
+
+def test_django_says_how_to_limit_a_class():
+    with pytest.raises(TypeError, match="method_decorator"):
+        django_limit(limiter("1/hour"))(View)

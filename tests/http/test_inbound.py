@@ -1,0 +1,226 @@
+"""What every inbound adapter does alike."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+from fastlimit import FixedWindow, LeakyBucket, Limiter, ManualClock, StoreError, TokenBucket
+from fastlimit.http import ClientIP
+from fastlimit.reference import ReferenceStore
+from tests.http.sites import SITES, limiter, statuses
+
+
+@pytest.fixture(params=SITES)
+def adapter(request):
+    return request.param
+
+
+@pytest.fixture
+def site(adapter):
+    return SITES[adapter][0]
+
+
+def limit_fields(response):
+    return {name: value for name, value in response.headers.items() if "ratelimit" in name or name == "retry-after"}
+
+
+def test_each_client_gets_its_limit_and_is_told_of_it(site):
+    clock = ManualClock(1_800_000_000.25)
+    get = site(limiter("2/minute", clock=clock))
+    first = get()
+    assert (first.status_code, first.text) == (200, "1 left")
+    told = {"x-ratelimit-limit": "2", "x-ratelimit-remaining": "1", "x-ratelimit-reset": "1800000061"}
+    assert limit_fields(first) == told
+    assert get().status_code == 200
+
+    clock.advance(20)
+    refused = get()
+    assert refused.status_code == refused.json()["status"] == 429
+    assert refused.headers["content-type"] == "application/problem+json"
+    assert refused.headers["content-length"] == str(len(refused.content))
+    assert limit_fields(refused) == told | {"x-ratelimit-remaining": "0", "retry-after": "40"}
+    assert get(peer="203.0.113.8").status_code == 200
+
+    clock.advance(40)
+    assert get().status_code == 200
+
+
+@pytest.mark.parametrize(("wait", "told"), [(0.2, "1"), (1.5, "2"), (2.0, "2")])
+def test_retry_after_rounds_up(site, clock, wait, told):
+    get = site(limiter("1/10s", clock=clock))
+    get()
+    clock.advance(10 - wait)
+    assert get().headers["retry-after"] == told
+
+
+def test_a_cost_that_can_never_fit_names_no_wait(site):
+    refused = site(limiter("2/minute"), cost=3, headers="draft-12")()
+    assert refused.status_code == 429
+    assert limit_fields(refused) == {"ratelimit": '"default";a=2', "ratelimit-policy": '"default";q=2;w=60'}
+
+
+def test_an_aligned_window_resets_on_its_second(site):
+    reset = int(site(limiter(FixedWindow("5/day", aligned=True)))().headers["x-ratelimit-reset"])
+    assert reset % 86_400 == 0
+    assert abs(reset - time.time()) <= 86_400
+
+
+@pytest.mark.parametrize(("dialect", "state"), [("draft-10", '"api-2";r={};t={}'), ("draft-12", '"api-2";a={};w={}')])
+def test_the_ietf_fields(site, clock, dialect, state):
+    get = site(limiter("20/500ms", TokenBucket("1/10s", burst=2), name="API", clock=clock), headers=dialect)
+    policy = {"ratelimit-policy": '"api-1";q=20;w=1, "api-2";q=2;w=20'}
+    assert limit_fields(get()) == policy | {"ratelimit": state.format(1, 10)}
+    assert limit_fields(get()) == policy | {"ratelimit": state.format(0, 20)}
+    assert limit_fields(get()) == policy | {"ratelimit": state.format(0, 10), "retry-after": "10"}
+
+
+def test_a_limiters_name_stays_text(site):
+    response = site(limiter("0/s", name='a"\\\r\nb: é\ud800;q=9,'), headers="draft-12")()
+    assert response.headers["ratelimit-policy"] == '"a%22%5c%0d%0ab: %c3%a9%ed%a0%80%3bq%3d9%2c";q=0;w=1'
+
+
+def test_with_no_headers_a_refusal_still_names_its_wait(site, clock):
+    get = site(limiter("1/minute", clock=clock), headers=None)
+    assert [limit_fields(get()), limit_fields(get())] == [{}, {"retry-after": "60"}]
+
+
+def test_limiter_key_and_cost_may_follow_the_request(site):
+    plans, address = {"203.0.113.1": limiter("4/hour"), "203.0.113.2": limiter("9/hour")}, ClientIP()
+    get = site(
+        lambda request: plans.get(address(request)),
+        key=lambda request: f"user {address(request)}",
+        cost=lambda request: 1 + int(address(request)[-1]),
+    )
+    assert statuses(get, 3, peer="203.0.113.1") == [200, 200, 429]
+    assert statuses(get, 4, peer="203.0.113.2") == [200, 200, 200, 429]
+    assert plans["203.0.113.1"].peek("user 203.0.113.1").remaining == 0
+    exempt = get(peer="203.0.113.3")
+    assert (exempt.text, limit_fields(exempt)) == ("exempt", {})
+
+
+def test_callables_may_be_async_where_they_can_be_awaited(adapter, site):
+    def constantly(value):
+        async def function(request, decision=None):
+            return value
+
+        return function
+
+    teapot = SITES[adapter][1]("no", 418)
+    options = {"key": constantly("all"), "cost": constantly(2), "on_refused": constantly(teapot)}
+    if adapter.startswith(("wsgi", "flask")):
+        with pytest.raises(TypeError, match="not async def"):
+            site(limiter("3/hour"), **options)
+    else:
+        get = site(constantly(limiter("3/hour")), **options)
+        assert [get(peer=peer).status_code for peer in ("203.0.113.1", "203.0.113.2")] == [200, 418]
+
+
+def test_a_custom_refusal_gets_the_fields(adapter, site, clock):
+    def refuse(request, decision):
+        return SITES[adapter][1](f"{ClientIP()(request)} waits {decision.retry_after}", 420)
+
+    get = site(limiter("1/minute", clock=clock), on_refused=refuse)
+    get()
+    refused = get()
+    assert (refused.status_code, refused.text) == (420, "203.0.113.7 waits 60.0")
+    assert (refused.headers["retry-after"], refused.headers["x-ratelimit-remaining"]) == ("60", "0")
+
+
+def test_a_custom_refusal_keeps_its_own_retry_after(adapter, site):
+    def refuse(request, decision):
+        response = SITES[adapter][1]("no", 429)
+        response.headers["Retry-After"] = "7"
+        return response
+
+    assert statuses(get := site(limiter("1/minute"), on_refused=refuse), 2) == [200, 429]
+    assert get().headers.get_list("retry-after") == ["7"]
+
+
+@pytest.mark.parametrize(("enforce", "status"), [(True, 429), (False, 200)])
+def test_on_refused_hears_of_refusals_whether_or_not_they_are_enforced(site, enforce, status):
+    heard = []
+    get = site(limiter("1/hour"), enforce=enforce, on_refused=lambda request, decision: heard.append(decision.allowed))
+    assert statuses(get, 2) == [200, status]
+    assert heard == [False]
+    assert ("retry-after" in get().headers) is enforce
+
+
+@pytest.mark.parametrize(("enforce", "status"), [(True, 503), (False, 200)])
+def test_a_store_that_cannot_answer(site, enforce, status, monkeypatch, caplog):
+    def fail(*arguments):
+        raise StoreError("the secret reason")
+
+    broken = Limiter("5/hour", store=ReferenceStore())
+    monkeypatch.setattr(type(broken._ledger), "decide", fail)
+    response = site(broken, enforce=enforce)()
+    assert response.status_code == status
+    assert "secret" not in response.text
+    assert "the secret reason" in caplog.text
+
+
+def test_a_leaky_buckets_delay_is_waited_out(site):
+    get = site(limiter(LeakyBucket("20/s", capacity=5)))
+    start = time.monotonic()
+    assert statuses(get, 3) == [200] * 3
+    assert time.monotonic() - start >= 0.1
+
+
+def test_the_delay_follows_a_manual_clock(site, clock):
+    get = site(limiter(LeakyBucket("1/hour", capacity=2), clock=clock))
+    get()
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(get)
+        while not (clock._alarms or held.done()):
+            time.sleep(0.001)
+        clock.advance(ns=3600 * 10**9 - 1)
+        early = wait([held], timeout=0.05).done
+        clock.advance(ns=1)
+        assert (early, held.result().status_code) == (set(), 200)
+
+
+def test_a_trial_delays_no_one(site, clock):
+    assert statuses(site(limiter(LeakyBucket("1/hour", capacity=2), clock=clock), enforce=False), 3) == [200] * 3
+
+
+def test_forwarding_headers_count_only_from_trusted_proxies(site):
+    def codes(**options):
+        get = site(limiter("1/hour"), **options)
+        lines = [[("X-Forwarded-For", "192.0.2.1"), ("X-Forwarded-For", f"198.51.100.{n}")] for n in (1, 2, 2)]
+        return [get(peer="10.0.0.1", headers=headers).status_code for headers in lines]
+
+    assert codes() == [200, 429, 429]
+    assert codes(key=ClientIP(["10.0.0.0/8"])) == codes(key=ClientIP(1)) == [200, 200, 429]
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "error", "message"),
+    [
+        (Limiter("5/s"), {}, ValueError, "four workers.*memory://.*shared://.*redis://"),
+        ("5/s", {}, TypeError, r"Limiter\('100/minute'"),
+        (None, {}, TypeError, "not None"),
+        (limiter("5/s"), {"key": ClientIP}, TypeError, r"write ClientIP\(\)"),
+        (limiter("5/s"), {"key": lambda request, other: ""}, TypeError, r"key\(request\)"),
+        (limiter("5/s"), {"key": None}, TypeError, "key"),
+        (limiter("5/s"), {"cost": -1}, ValueError, "cost"),
+        (limiter("5/s"), {"cost": (1, 2)}, ValueError, "cost"),
+        (limiter("5/s"), {"on_refused": lambda request: None}, TypeError, r"on_refused\(request, decision\)"),
+        (limiter("5/s"), {"enforce": "no"}, TypeError, "True or False"),
+        (limiter("5/s"), {"headers": "ietf"}, ValueError, "draft-12"),
+        (limiter("5/s"), {"key_func": str}, TypeError, "key_func"),
+    ],
+)
+def test_misuse_fails_at_start_up(site, given, options, error, message):
+    with pytest.raises(error, match=message):
+        site(given, **options)
+
+
+@pytest.mark.parametrize("chosen", [Limiter("5/s"), False, "5/s"], ids=repr)
+def test_only_none_exempts(site, chosen, caplog):
+    get = site(lambda request: chosen)
+    try:
+        assert get().status_code == 500
+        complaint = caplog.text
+    except (TypeError, ValueError) as error:
+        complaint = str(error)
+    assert "store=" in complaint
