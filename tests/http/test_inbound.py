@@ -1,5 +1,7 @@
 """What every inbound adapter does alike."""
 
+import asyncio
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -224,3 +226,17 @@ def test_only_none_exempts(site, chosen, caplog):
     except (TypeError, ValueError) as error:
         complaint = str(error)
     assert "store=" in complaint
+
+
+@pytest.mark.parametrize("adapter", ["asgi", "fastapi", "django-async", "django-async-middleware"])
+def test_the_loop_runs_on_while_redis_is_silent(site):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+
+        async def hang_up_soon(request):
+            asyncio.get_running_loop().call_later(0.1, silent.close)  # which a blocked loop would never do
+            return "key"
+
+        store = f"redis://127.0.0.1:{silent.getsockname()[1]}?timeout=20"
+        start = time.monotonic()
+        assert site(Limiter("5/hour", name="site", store=store), key=hang_up_soon)().status_code == 503
+        assert time.monotonic() - start < 20
