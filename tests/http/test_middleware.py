@@ -143,9 +143,16 @@ def test_start_response_may_come_late_and_again_and_gives_write():
     assert (started, written) == ([(["its own"], None), (["1"], failure)], [b"written"])
 
 
-def test_a_callable_that_suspends_under_wsgi_admits_no_one():
-    app = wsgi.RateLimitMiddleware(wsgi_view, limiter("1/hour"), key=lambda environ: asyncio.sleep(0))
-    with pytest.raises(TypeError, match="cannot await"):
+@pytest.mark.parametrize(
+    ("key", "error", "message"),
+    [
+        (lambda environ: asyncio.sleep(0), TypeError, "cannot await"),
+        (lambda environ: next(iter(())), RuntimeError, "StopIteration"),
+    ],
+)
+def test_a_callable_that_suspends_or_stops_under_wsgi_admits_no_one(key, error, message):
+    app = wsgi.RateLimitMiddleware(wsgi_view, limiter("1/hour"), key=key)
+    with pytest.raises(error, match=message):
         app(environ(), None)
 
 

@@ -6,7 +6,7 @@ import threading
 from contextlib import contextmanager
 from functools import partial
 from urllib.parse import parse_qsl, urlencode
-from wsgiref.simple_server import make_server
+from wsgiref.simple_server import WSGIRequestHandler, make_server
 
 import httpx
 import pytest
@@ -27,9 +27,14 @@ def echo(environ, start_response):
     return []
 
 
+class QuietHandler(WSGIRequestHandler):
+    def log_request(self, *details):
+        pass
+
+
 @contextmanager
 def served(app):
-    with make_server("127.0.0.1", 0, app) as server:
+    with make_server("127.0.0.1", 0, app, handler_class=QuietHandler) as server:
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()
         try:
