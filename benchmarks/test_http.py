@@ -159,7 +159,7 @@ def test_on_a_real_server(record, framework, server, tmp_path):
     with ExitStack() as servers:
         urls = {name: servers.enter_context(serve(LIMITER=name)) for name in ("none", "fastlimit", peer)}
         for url in urls.values():
-            httpx.get(url, timeout=30, trust_env=False).raise_for_status()
+            httpx.get(url, headers={"X-Forwarded-For": "::1"}, timeout=30, trust_env=False).raise_for_status()
         rounds = [[microseconds(url) for url in urls.values()] for _ in range(7)]
     bare, ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     record(f"{framework} on {server} under wrk: a whole request with no limiter", bare, {}, unit="µs")
