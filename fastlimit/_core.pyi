@@ -1,9 +1,11 @@
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any, Final, Never, Self, final
 
 from typing_extensions import disjoint_base
 
 from fastlimit._checks import Seconds
 from fastlimit.arguments import Cost, Costs, Key, Keys
+from fastlimit.limiter import Limiter
 from fastlimit.policies import Policy
 from fastlimit.store import Ledger
 from fastlimit.waiting.room import WaitingRoom
@@ -120,3 +122,55 @@ class Gate:
     def _costs(self, cost: Cost) -> tuple[int, ...]: ...
     def _issue(self, decision: Decision, key: Key, cost: Cost, consume: bool) -> Decision: ...
     def _claim(self, decision: Decision, cost: Cost) -> tuple[int, ...] | None: ...
+
+@final
+class HeaderReader:
+    def __new__(cls, *names: str) -> Self: ...
+
+@disjoint_base
+class ClientFinder:
+    def __init__(
+        self,
+        hops: int,
+        proxies: bytes,
+        ipv6_prefix: int,
+        header: HeaderReader,
+        split: Callable[[str], list[str]] | None,
+        private: bytes,
+        unexpected: HeaderReader,
+    ) -> None: ...
+    def __call__(self, request: Any) -> str: ...
+
+@final
+class Hit:
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
+    @property
+    def limiter(self) -> Limiter: ...
+    @property
+    def decision(self) -> Decision: ...
+    @property
+    def slack(self) -> int: ...
+
+def x_ratelimit_fields(limiter: Limiter, decision: Decision, now_ns: int) -> dict[str, str]: ...
+def fields_of(hits: dict[object, Hit]) -> dict[str, str]: ...
+def asgi_message(message: MutableMapping[str, Any], hits: dict[object, Hit]) -> MutableMapping[str, Any]: ...
+def with_asgi_fields(headers: Iterable[tuple[bytes, bytes]], fields: dict[str, str]) -> list[tuple[bytes, bytes]]: ...
+def with_wsgi_fields(headers: Iterable[tuple[str, str]], fields: dict[str, str]) -> list[tuple[str, str]]: ...
+
+@disjoint_base
+class Checkpoint:
+    def __init__(
+        self,
+        limiter: Any,
+        key: Any,
+        cost: Any,
+        describe: Callable[[Limiter, Decision, int], dict[str, str]],
+        blocking: bool,
+        enforce: bool,
+    ) -> None: ...
+    @property
+    def _blocking(self) -> bool: ...
+    @property
+    def _enforce(self) -> bool: ...
+    async def check(self, request: Any, hits: dict[object, Hit]) -> Any: ...
+    def check_blocking(self, request: Any, hits: dict[object, Hit]) -> Any: ...

@@ -1,11 +1,12 @@
 """A limit on a whole ASGI application."""
 
 from collections.abc import Awaitable, Callable, MutableMapping
-from functools import cache, partial
+from functools import partial
 from typing import Any, Unpack
 
+from fastlimit._core import asgi_message, with_asgi_fields
 from fastlimit.http.guard import Guard
-from fastlimit.http.hits import HITS, Hits, fields_of
+from fastlimit.http.hits import HITS, Hits
 from fastlimit.http.options import Limiters, Options
 from fastlimit.http.problems import Problem
 
@@ -17,7 +18,6 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
-_WITH_HEADERS = {"http.response.start", "websocket.accept", "websocket.http.response.start"}
 _POLICY_VIOLATION = 1008
 
 
@@ -40,7 +40,7 @@ class RateLimitMiddleware:
         hits = scope[HITS]
         refusal = await self._guard.check(scope, hits)
         if refusal is None:
-            await self.app(scope, receive, _adding_fields(hits, send))
+            await self.app(scope, receive, partial(_send_with_fields, hits, send))
         else:
             await refuse(refusal, scope, receive, send)
 
@@ -51,7 +51,7 @@ def problem_app(problem: Problem) -> App:
 
 async def refuse(response: App, scope: Scope, receive: Receive, send: Send) -> None:
     """Answer a request or a handshake with an HTTP response."""
-    send = _adding_fields(scope[HITS], send)
+    send = partial(_send_with_fields, scope[HITS], send)
     if scope["type"] == "http":
         await response(scope, receive, send)
     elif (await receive())["type"] == "websocket.connect":
@@ -62,7 +62,7 @@ async def refuse(response: App, scope: Scope, receive: Receive, send: Send) -> N
 
 
 async def _send_problem(problem: Problem, scope: Scope, receive: Receive, send: Send) -> None:
-    headers = [(_encoded(name), value.encode()) for name, value in problem.headers.items()]
+    headers = with_asgi_fields((), problem.headers)
     await send({"type": "http.response.start", "status": int(problem.status), "headers": headers})
     await send({"type": "http.response.body", "body": problem.body})
 
@@ -71,20 +71,5 @@ async def _send_as_denial(send: Send, message: Message) -> None:
     await send({**message, "type": f"websocket.{message['type']}"})
 
 
-def _adding_fields(hits: Hits, send: Send) -> Send:
-    async def send_with_fields(message: Message) -> None:
-        if message["type"] in _WITH_HEADERS:
-            headers = list(message.get("headers") or ())
-            present = [name.lower() for name, _ in headers]  # Django keeps their case
-            for name, value in fields_of(hits).items():
-                if (encoded := _encoded(name)) not in present:
-                    headers.append((encoded, value.encode()))
-            message = {**message, "headers": headers}
-        await send(message)
-
-    return send_with_fields
-
-
-@cache  # only ever given fastlimit's own few names
-def _encoded(name: str) -> bytes:
-    return name.lower().encode()
+async def _send_with_fields(hits: Hits, send: Send, message: Message) -> None:
+    await send(asgi_message(message, hits))

@@ -62,7 +62,7 @@ def rate_limit(limiter: Limiters, **options: Unpack[Options]) -> Callable[[Handl
     return decorate
 
 
-def _guard(limiter: Limiters, options: Options, *, blocking: bool) -> Guard[HttpResponse]:
+def _guard(limiter: Limiters, options: Options, *, blocking: bool) -> Guard:
     """Callables are adapted as Django adapts views, so a sync one may use `request.user` before an async view."""
 
     def adapted(option: Any) -> Any:

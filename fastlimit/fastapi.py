@@ -6,11 +6,11 @@ from functools import partial
 from inspect import Parameter
 from typing import Any, Unpack, get_args, get_origin
 
-from fastlimit._core import Decision
+from fastlimit._core import Decision, fields_of
 from fastlimit.asgi import App, problem_app, refuse
 from fastlimit.http.extras import needs
 from fastlimit.http.guard import Guard
-from fastlimit.http.hits import fields_of, hits_of, write_fields
+from fastlimit.http.hits import hits_of, write_fields
 from fastlimit.http.options import Limiters, Options
 
 with needs("fastapi"):
@@ -58,7 +58,7 @@ class RateLimit(params.Depends):
             handlers[_Refused] = _send_refusal
             raise _Refused(refusal, 429 if guard in hits else 503, fields_of(hits))
         write_fields(hits, response.headers)
-        return hits[guard][-1] if guard in hits else None
+        return hits[guard].decision if guard in hits else None
 
 
 class _Refused(HTTPException):

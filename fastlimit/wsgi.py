@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+from fastlimit._core import fields_of, with_wsgi_fields
 from fastlimit.http.guard import Guard
-from fastlimit.http.hits import HITS, Hits, fields_of
+from fastlimit.http.hits import HITS, Hits
 from fastlimit.http.options import Limiters, Options
 from fastlimit.http.problems import Problem
 
@@ -35,9 +36,7 @@ class RateLimitMiddleware:
 def _start_with_fields(
     hits: Hits, start_response: StartResponse, status: str, headers: list[tuple[str, str]], exc_info: Any = None
 ) -> Any:
-    present = [name.lower() for name, _ in headers]
-    added = [field for field in fields_of(hits).items() if field[0].lower() not in present]
-    return start_response(status, [*headers, *added], *([exc_info] if exc_info else ()))
+    return start_response(status, with_wsgi_fields(headers, fields_of(hits)), *([exc_info] if exc_info else ()))
 
 
 def _problem_app(problem: Problem) -> WSGIApplication:

@@ -7,7 +7,7 @@ from typing import Literal
 from urllib.parse import quote
 
 from fastlimit._checks import SECOND
-from fastlimit._core import Decision
+from fastlimit._core import Decision, x_ratelimit_fields
 from fastlimit.limiter import Limiter
 from fastlimit.policies import Policy
 
@@ -20,15 +20,6 @@ Dialect = Literal["x-ratelimit", "draft-10", "draft-12"] | None
 def retry_after(decision: Decision) -> Fields:
     wait = decision.retry_after
     return {} if wait == math.inf else {RETRY_AFTER: str(math.ceil(wait))}
-
-
-def _x_ratelimit(limiter: Limiter, decision: Decision, now_ns: int) -> Fields:
-    reset_ns = now_ns + round(decision.reset_after * SECOND)
-    return {
-        "X-RateLimit-Limit": f"{decision.limit}",
-        "X-RateLimit-Remaining": f"{decision.remaining}",
-        "X-RateLimit-Reset": f"{-(-reset_ns // SECOND)}",
-    }
 
 
 def _ietf(units: str, time: str, limiter: Limiter, decision: Decision, now_ns: int) -> Fields:
@@ -59,7 +50,7 @@ def _quota(name: str, policy: Policy) -> str:
 
 
 DIALECTS: dict[Dialect, Callable[[Limiter, Decision, int], Fields]] = {
-    "x-ratelimit": _x_ratelimit,
+    "x-ratelimit": x_ratelimit_fields,
     "draft-10": partial(_ietf, "r", "t"),
     "draft-12": partial(_ietf, "a", "w"),
     None: lambda limiter, decision, now_ns: {},

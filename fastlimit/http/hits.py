@@ -1,15 +1,13 @@
 """The hits that one request has made, which travel in its scope or environ from one limit to the next."""
 
-from operator import itemgetter
 from typing import Any, Protocol
 
-from fastlimit._core import Decision
-from fastlimit.http.fields import RETRY_AFTER, Fields
+from fastlimit._core import Decision, Hit, fields_of
+from fastlimit.http.fields import RETRY_AFTER
 from fastlimit.limiter import Limiter
 
 HITS = "fastlimit.hits"
 
-Hit = tuple[int, Fields, Limiter, Decision]  # the first is what remains, or -1 if it refused the request
 Hits = dict[object, Hit]  # by the guard that made each
 
 
@@ -21,9 +19,9 @@ class Headers(Protocol):
 
 def decision_of(request: Any, limiter: Limiter | None = None) -> Decision | None:
     """The latest Decision on a request, scope or environ, or the latest by `limiter`. None if there was none."""
-    for _, _, decider, decision in reversed(hits_of(request).values()):
-        if limiter is None or limiter is decider:
-            return decision
+    for hit in reversed(hits_of(request).values()):
+        if limiter is None or limiter is hit.limiter:
+            return hit.decision
     return None
 
 
@@ -33,17 +31,6 @@ def hits_of(request: Any) -> Hits:
         request = getattr(request, "scope", None) or getattr(request, "environ", None) or request.META
     hits: Hits = request.setdefault(HITS, {})
     return hits
-
-
-def fields_of(hits: Hits) -> Fields:
-    """The response's fields. Where limits would write the same one, the tightest has it."""
-    if len(hits) == 1:
-        [hit] = hits.values()
-        return hit[1]
-    fields: Fields = {}
-    for hit in sorted(hits.values(), key=itemgetter(0), reverse=True):
-        fields |= hit[1]
-    return fields
 
 
 def write_fields(hits: Hits, headers: Headers) -> None:
