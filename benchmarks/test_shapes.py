@@ -5,6 +5,7 @@ comparison is floodgate-rs's one fixed window on the same keys.
 """
 
 import itertools
+from datetime import timedelta
 from functools import partial
 
 import numpy as np
@@ -71,7 +72,16 @@ SEVERAL = {
 
 @pytest.mark.parametrize("name", SEVERAL)
 def test_several_policies(race, name):
-    race(f"`allow`, {name}", partial(allow(Limiter(*SEVERAL[name])), KEYS), on(KEYS, FLOODGATE))
+    from floodgate import FixedMapping
+
+    first, second = (FixedMapping(PLENTY, timedelta(hours=1)) for _ in range(2))
+
+    def both():
+        for key in KEYS:
+            first.trigger(key) or second.trigger(key)
+        return len(KEYS)
+
+    race(f"`allow`, {name}", partial(allow(Limiter(*SEVERAL[name])), KEYS), {"floodgate-rs, twice": both})
 
 
 @pytest.mark.parametrize("kind", [TokenBucket, SlidingLog])

@@ -1,4 +1,4 @@
-"""A clock for tests."""
+"""A clock for tests, and reading either that or the default one."""
 
 import threading
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Self
 
 from fastlimit._checks import SECOND, Seconds, nanoseconds, whole
-from fastlimit._core import Dial
+from fastlimit._core import Dial, now_ns
 
 _LAST_NS = 2**63 - 1  # in the year 2262
 
@@ -34,3 +34,7 @@ class ManualClock(Dial):
 
     def __repr__(self) -> str:
         return f"<ManualClock at {self.now_ns} ns>"
+
+
+def reader(clock: ManualClock | None) -> Callable[[], int]:
+    return (lambda: clock.now_ns) if clock else now_ns

@@ -15,8 +15,8 @@ from typing import Any
 from weakref import WeakSet
 
 from fastlimit._checks import DAY
-from fastlimit._core import FOREVER, Batch, Decision, make_decision, now_ns
-from fastlimit.clock import ManualClock
+from fastlimit._core import FOREVER, Batch, Decision, make_decision
+from fastlimit.clock import ManualClock, reader
 from fastlimit.policies import FixedWindow, LeakyBucket, Policy, SlidingWindow, TokenBucket
 from fastlimit.store import Ledger, Store
 
@@ -33,7 +33,7 @@ class ReferenceStore(Store):
     __slots__ = ()
 
     def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
-        return _Ledger(policies, (lambda: clock.now_ns) if clock else now_ns)
+        return _Ledger(policies, reader(clock))
 
 
 class _Bucket:

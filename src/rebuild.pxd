@@ -48,7 +48,8 @@ cdef inline Status make_room(
 
 cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t version, uint64_t now) noexcept nogil:
     """Needs the arena lock too."""
-    arena.recount(table)
+    if table.has_logs:  # its allowance depends on the counts, which a holder of this lock may have died before making
+        arena.recount(table)
     cdef uint64_t allowance = arena.allowance(table, shard), cutoff = lingering(table, now)
     cdef Census found = census.take(table, shard, NEVER, cutoff, now)
     cdef Plan plan = census.plan(table, found.kept, extra, allowance)

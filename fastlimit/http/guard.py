@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
 
@@ -14,8 +14,8 @@ from fastlimit.http.fields import DIALECTS, Dialect, retry_after
 from fastlimit.http.options import Limiters, check_callable, check_constants, check_site_limiter
 from fastlimit.http.problems import EXCEEDED, NEVER_FITS, UNAVAILABLE, Problem
 from fastlimit.limiter import Limiter
-from fastlimit.waiting.turn import Turn
-from fastlimit.waiting.waiters import TaskWaiter, ThreadWaiter, Waiter
+from fastlimit.waiting.sleeps import sleeps_through
+from fastlimit.waiting.waiters import TaskWaiter, ThreadWaiter
 
 _log = logging.getLogger("fastlimit")
 _CLIENT_IP = ClientIP()
@@ -72,17 +72,9 @@ class Guard(Checkpoint):
     async def _wait_out(self, limiter: Limiter, delay_ns: int) -> None:
         if self._blocking:
             thread = ThreadWaiter(b"")
-            for seconds in _naps(limiter, thread, delay_ns):
+            for seconds in sleeps_through(delay_ns, limiter, thread):
                 thread.sleep(seconds)
         else:
             task = TaskWaiter(b"")
-            for seconds in _naps(limiter, task, delay_ns):
+            for seconds in sleeps_through(delay_ns, limiter, task):
                 await task.sleep(seconds)
-
-
-def _naps(limiter: Limiter, waiter: Waiter, delay_ns: int) -> Iterator[Any]:
-    """The sleeps with which `acquire` passes a delay, on the limiter's own clock."""
-    turn = Turn(limiter, waiter, 0, None)
-    release = turn.room.now() + delay_ns
-    while turn.room.now() < release:
-        yield from turn._sleep(release)

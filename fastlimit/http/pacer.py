@@ -9,10 +9,10 @@ from typing import Generic, TypeVar
 
 from fastlimit._checks import SECOND, Seconds
 from fastlimit.arguments import Cost, Key
+from fastlimit.clock import reader
 from fastlimit.http.fields import RETRY_AFTER
 from fastlimit.http.options import check_callable, check_constants, check_limiter
 from fastlimit.limiter import Limiter
-from fastlimit.waiting.room import room_of
 from fastlimit.waiting.turn import timeout_ns
 
 Request = TypeVar("Request")
@@ -62,7 +62,7 @@ class Pacer(Generic[Request]):
         if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
             return float(text)
         # A date is on the server's clock, which may differ from ours.
-        now = _unix_time(headers.get("Date", "")) or room_of(self._limiter).now() / SECOND
+        now = _unix_time(headers.get("Date", "")) or reader(self._limiter._clock)() / SECOND
         return (_unix_time(text) or now) - now
 
 

@@ -1,1 +1,1 @@
-"""Waiting for permits, above any store: who is next (room), how they sleep (waiters) and what they do (turn)."""
+"""Waiting for permits, above any store. `turn` is one acquire, and `room` says whose turn it is."""

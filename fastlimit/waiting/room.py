@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakSet
 
-from fastlimit._core import now_ns
+from fastlimit.clock import reader
 from fastlimit.waiting.waiters import Waiter
 
 if TYPE_CHECKING:
@@ -67,9 +67,8 @@ class Ahead(NamedTuple):
 
 class WaitingRoom:
     def __init__(self, limiter: "Limiter") -> None:
-        clock = limiter._clock
         self.limiter = limiter
-        self.now: Callable[[], int] = (lambda: clock.now_ns) if clock else now_ns
+        self.now: Callable[[], int] = reader(limiter._clock)
         self.lines: dict[bytes | None, Line] = {}
         self.pauses: dict[bytes, int] = {}
         self.pause_ends: list[tuple[int, bytes]] = []  # a heap

@@ -13,12 +13,12 @@ from fastlimit._core import FOREVER, Decision, key_bytes, make_decision, now_ns
 from fastlimit.arguments import Cost, Key
 from fastlimit.errors import RateLimitExceeded
 from fastlimit.waiting.room import SITE, Ahead, room_of
+from fastlimit.waiting.sleeps import sleep_until, sleeps_through
 from fastlimit.waiting.waiters import TaskWaiter, ThreadWaiter, Waiter
 
 if TYPE_CHECKING:
     from fastlimit.limiter import Limiter
 
-_MAX_SLEEP = 3600.0
 _POLL_OTHER_PROCESSES = 1.0  # seconds; their refunds, resets and updates cannot wake a waiter here
 _FIRST_WATCH = 0.05  # seconds until the first look for a head whose event loop has stopped; then it doubles
 # At its deadline, a waiter gives those ahead this long to take permits that are already due, since some of
@@ -60,9 +60,7 @@ class Turn:
         if not decision:
             decision = yield from self._queue()
             room.leave(self.waiter)
-        release = room.now() + decision._delay_ns
-        while room.now() < release:
-            yield from self._sleep(release)
+        yield from sleeps_through(decision._delay_ns, self.limiter, self.waiter)
         return decision
 
     def _queue(self) -> Steps:
@@ -85,7 +83,8 @@ class Turn:
                 room.leave(waiter, site_only=True)
             room.rest(waiter, due)
             store = self.limiter._store
-            yield from self._sleep(due, _POLL_OTHER_PROCESSES if store and store._spans_processes else None)
+            poll = _POLL_OTHER_PROCESSES if store and store._spans_processes else None
+            yield from sleep_until(due, poll, self.limiter, waiter)
 
     def _follow(self, ahead: Ahead | None) -> Generator[Step, Decision | None, None]:
         """Wait to reach the front. That takes no timer, unless there is a deadline or another loop to watch."""
@@ -102,28 +101,14 @@ class Turn:
                 grace_ends = grace_ends or now_ns() + _GRACE_NS
                 yield _GRACE_STEP
             else:
-                yield from self._sleep(self.deadline if timed else None, watch if ahead.may_strand else None)
+                until, poll = self.deadline if timed else None, watch if ahead.may_strand else None
+                yield from sleep_until(until, poll, self.limiter, self.waiter)
                 watch *= 2
 
     def _ask(self, consume: bool, max_delay_ns: int) -> Steps:
         decision = yield Ask(consume, max_delay_ns)
         assert decision is not None
         return decision
-
-    def _sleep(self, until: int | None, at_most: float | None = None) -> Generator[Step, Decision | None, None]:
-        """Until the limiter's clock shows `until`, `at_most` real seconds pass, or a wake-up: callers look again."""
-        clock = self.limiter._clock
-        if until is None:
-            yield at_most and min(at_most, _MAX_SLEEP)
-        elif clock is None:
-            yield min(max(until - now_ns(), 0) / SECOND, at_most or _MAX_SLEEP, _MAX_SLEEP)
-        else:
-            try:
-                clock._alarms[self.waiter.wake] = until
-                if clock.now_ns < until:
-                    yield at_most and min(at_most, _MAX_SLEEP)
-            finally:
-                clock._alarms.pop(self.waiter.wake, None)
 
     @staticmethod
     def _exceeded(decision: Decision, wait_ns: int) -> RateLimitExceeded:
