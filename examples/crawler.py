@@ -11,8 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from fastlimit import LeakyBucket, Limiter
 
-# With a capacity of 1 no request is admitted ahead of its time, so a pause holds back all that have not been sent.
-per_host = Limiter(LeakyBucket("10/second", capacity=1))
+per_host = Limiter(LeakyBucket("10/second"))
 start = time.monotonic()
 
 

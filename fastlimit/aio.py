@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 from fastlimit._checks import Seconds
 from fastlimit._core import FOREVER, Batch, Decision, TableLedger, key_bytes, now_ns
 from fastlimit.arguments import Cost, Costs, Key, Keys
-from fastlimit.errors import LockTimeout
+from fastlimit.errors import LockTimeout, StoreError
 from fastlimit.waiting.turn import wait_in_task
 
 if TYPE_CHECKING:
@@ -53,7 +53,11 @@ class AsyncLimiter:
     async def settle(self, decision: Decision, cost: Cost) -> None:
         costs = self._limiter._claim(decision, cost)
         if costs is not None:
-            await self._ledger.settle(decision, costs)
+            try:
+                await self._ledger.settle(decision, costs)
+            except (StoreError, asyncio.CancelledError):
+                self._limiter._unclaim(decision)
+                raise
             self._limiter._changed(decision._key)
 
     async def reset(self, key: Key = "") -> None:

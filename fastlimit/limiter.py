@@ -7,6 +7,7 @@ from fastlimit._core import Decision, Gate, key_bytes
 from fastlimit.aio import AsyncLimiter
 from fastlimit.arguments import Cost, Key
 from fastlimit.clock import ManualClock
+from fastlimit.errors import StoreError
 from fastlimit.memory import MemoryStore
 from fastlimit.policies import Policy, check_update, gather
 from fastlimit.store import Ledger, Stats, Store
@@ -91,7 +92,11 @@ class Limiter(Gate):
         """Correct an admitted hit to its real cost; 0 refunds it. Only a decision's first settling counts."""
         costs = self._claim(decision, cost)
         if costs is not None:
-            self._ledger.settle(decision, costs)
+            try:
+                self._ledger.settle(decision, costs)
+            except StoreError:
+                self._unclaim(decision)
+                raise
             self._changed(decision._key)
 
     def reset(self, key: Key = "") -> None:

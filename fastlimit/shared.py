@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from weakref import WeakSet
 
@@ -49,17 +50,27 @@ class SharedStore(Store):
         object.__setattr__(self, "directory", str(Path(self.directory).expanduser().absolute()))
 
     def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
-        ledger = self._reopen(policies, name, clock)
+        ledger = self._attach(policies, name, clock)
         if (stored := ledger.policies) != policies:
             _log.warning("limiter %r changes from %s to %s, in all processes", name, list(stored), list(policies))
             ledger.update(policies)
         return ledger
 
     def _reopen(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
+        try:
+            inode = self._locate(policies, name)[0].lstat().st_ino
+        except OSError:
+            return self._attach(policies, name, clock)
+        return _attach_once(self, policies, name, clock, inode)
+
+    def _locate(self, policies: tuple[Policy, ...], name: str | None) -> tuple[Path, bytes]:
         assert name
         digest = identity(name, policies)
         readable = re.sub(r"[^A-Za-z0-9]+", "_", name[:64])  # only a hint to people; the digest tells files apart
-        path = Path(self.directory, f"{readable}-{digest[:16].hex()}.fastlimit")
+        return Path(self.directory, f"{readable}-{digest[:16].hex()}.fastlimit"), digest
+
+    def _attach(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
+        path, digest = self._locate(policies, name)
 
         def ledger_on(descriptor: int) -> SharedLedger:
             return SharedLedger(policies, clock, self.when_full == "allow", str(path), descriptor, digest)
@@ -83,6 +94,14 @@ class SharedStore(Store):
             _log.warning("%s keeps max_bytes=%d; to change that, stop its processes and remove it", path, max_bytes)
         _attached.add(ledger)
         return ledger
+
+
+@lru_cache(maxsize=32)
+def _attach_once(
+    store: SharedStore, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None, inode: int
+) -> Ledger:
+    """A pool's worker unpickles its limiter for every task, and should not map and check the whole file each time."""
+    return store._attach(policies, name, clock)
 
 
 def _make_directory(directory: Path) -> None:

@@ -2,6 +2,7 @@
 
 from libc.stdint cimport uint64_t
 
+cimport census
 cimport counter
 cimport hitlog
 cimport locks
@@ -12,26 +13,45 @@ from atomics cimport store
 from census cimport SAMPLE_KEYS
 from layout cimport MAX_POLICIES, Region, Shard, Table, shard_at
 from locks cimport Caller
-from rebuild cimport DONE, STALLED, Status
+from rebuild cimport DONE, FULL, OUTDATED, STALLED, Status
 from rules cimport LOG, State
 from visit cimport Seat, Visit
 
 
-cdef inline Status settle(
-    Table* table, Visit* visit, const uint64_t* charged, const State* marks, const uint64_t* costs, Caller* caller
+cdef struct Charge:  # an admitted hit
+    uint64_t fingerprint
+    uint64_t version  # of the numbers that its marks are in
+    const uint64_t* costs
+    const State* marks
+
+
+cdef inline Status settle(Table* table, Charge hit, const uint64_t* costs, Caller* caller) noexcept nogil:
+    """Unless it is DONE, nothing has changed."""
+    cdef Visit visit
+    if not visits.enter(table, &visit, hit.fingerprint, 0, caller):
+        return STALLED
+    cdef Status status = correct(table, &visit, hit, costs, caller) if visit.version == hit.version else OUTDATED
+    visits.leave(table, &visit)
+    return status
+
+
+cdef inline Status correct(
+    Table* table, Visit* visit, Charge hit, const uint64_t* costs, Caller* caller
 ) noexcept nogil:
-    """The marks must be in the visit's version of the numbers."""
     cdef uint64_t more[MAX_POLICIES]
     cdef uint64_t policy
     for policy in range(table.width):
-        more[policy] = excess(costs[policy], charged[policy]) if visit.rules[policy].count else 0
-    if visits.reserve(table, visit, more, True, caller) == STALLED:
-        return STALLED
+        more[policy] = excess(costs[policy], hit.costs[policy]) if visit.rules[policy].count else 0
+    cdef Status room = visits.reserve(table, visit, more, True, caller)
+    if room == STALLED or (room == FULL and not table.admit_when_full):
+        return room
     for policy in range(table.width):
         visits.charge(visit, policy, more[policy])
     for policy in range(table.width):
-        if costs[policy] < charged[policy]:
-            refund(visit, policy, marks[policy], charged[policy] - costs[policy])
+        if costs[policy] < hit.costs[policy]:
+            refund(visit, policy, hit.marks[policy], hit.costs[policy] - costs[policy])
+    if is_counted(table, visit) and census.idle_at(table, &visit.seats[0].shard, visit.seats[0].slot) <= visit.now:
+        forget(table, visit)
     return DONE
 
 
@@ -46,11 +66,23 @@ cdef inline void refund(Visit* visit, uint64_t policy, State mark, uint64_t cost
         visits.set_state(visit, policy, counter.refunded(&visit.rules[policy], state, visit.now, mark, cost))
 
 
-cdef inline void reset(Table* table, Visit* visit) noexcept nogil:
+cdef inline bint reset(Table* table, uint64_t fingerprint, Caller* caller) noexcept nogil:
+    cdef Visit visit
+    if not visits.enter(table, &visit, fingerprint, 0, caller):
+        return False
+    if is_counted(table, &visit):
+        forget(table, &visit)
+    visits.leave(table, &visit)
+    return True
+
+
+cdef inline bint is_counted(const Table* table, const Visit* visit) noexcept nogil:
+    return table.has_keys and visit.seats[0].slot and not visit.seats[0].slot.forgotten
+
+
+cdef inline void forget(const Table* table, Visit* visit) noexcept nogil:
     cdef Seat* seat = &visit.seats[0]
     cdef uint64_t policy
-    if not table.has_keys or not seat.slot or seat.slot.forgotten:
-        return
     for policy in range(table.width):
         if visit.rules[policy].site_wide:
             continue
@@ -62,7 +94,7 @@ cdef inline void reset(Table* table, Visit* visit) noexcept nogil:
     region.forgotten += 1
     store(&seat.slot.forgotten, True)
     if region.forgotten * SAMPLE_KEYS >= region.keys:
-        rebuild.schedule(region, visit.now, visit.now)
+        region.room_at = visit.now
 
 
 cdef inline bint clear(Table* table, Caller* caller) noexcept nogil:

@@ -114,7 +114,7 @@ cdef inline bint back(Table* table, uintptr_t start, uint64_t size) noexcept nog
     cdef uint64_t first = offset - offset % page, end = round_up(offset + size, page)
     if end <= min(table.warm, table.file.length) and not keeps_pages(table):  # it has no holes so far
         return True
-    if not files.reserve(table.descriptor, first, end - first):
+    if not files.reserve(files.descriptor(&table.handle), first, end - first):
         return False
     store(&table.file.length, max(table.file.length, end))
     return True

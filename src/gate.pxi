@@ -5,7 +5,7 @@ from libc.string cimport memset
 
 cimport shortcuts
 from arithmetic cimport NEVER
-from atomics cimport swap, unlikely
+from atomics cimport store, swap, unlikely
 from layout cimport MAX_POLICIES, Table
 from outcomes cimport ALLOWED, UNDECIDED, Request, Verdict
 from rules cimport State
@@ -182,6 +182,11 @@ cdef class Gate:
         decision.ledger, decision._key, decision.per_policy = self._ledger, key, isinstance(cost, tuple)
         decision.unsettled = consume and decision.outcome.wait == 0
         return decision
+
+    def _unclaim(self, Decision decision not None):
+        """After a settlement that failed. A table has then changed nothing; a server may have."""
+        if self.table and decision.ledger is self._ledger and decision.costs:
+            store(&decision.unsettled, 1)
 
     def _claim(self, decision, cost):
         """The costs to settle the decision at, once; None if there is nothing to settle."""

@@ -5,6 +5,7 @@ from libc.stdint cimport uint64_t, uintptr_t
 cimport uptime
 from arithmetic cimport MAX_AMOUNT, NEVER, round_up
 from atomics cimport Pair, load, load_pair, store_pair, swap, swap_pair, unlikely
+from files cimport File
 from fingerprint cimport Secrets
 from rules cimport Rule, State
 
@@ -56,7 +57,7 @@ cdef struct Region:  # a shard's memory: this, then its slots, then a heap for t
     uint64_t cramped  # the allowance in which it last failed to make room, or 0
     uint64_t max_keys
     uint64_t keys  # slots taken
-    uint64_t forgotten  # of those, keys that were reset
+    uint64_t forgotten  # of those, keys that were reset, or refunded to nothing
     uint64_t heap_start
     uint64_t heap_top
     uint64_t latest  # the last time that a holder of its lock went by
@@ -99,7 +100,7 @@ cdef struct Table:  # one process's handle
     uint64_t owner  # what this process writes into a lock
     uint64_t enrolled  # `system.forks + 1` when `owner` was chosen
     Preamble* file  # NULL for private memory, which needs nothing below
-    int descriptor
+    File handle
     void* presence  # the mapping that shows other processes that `owner` lives
 
 
@@ -262,6 +263,6 @@ cdef inline void freeze(const Table* table, const Shard* shard, Slot* slot) noex
 cdef inline void thaw(const Table* table, const Shard* shard, Slot* slot) noexcept nogil:
     cdef Pair* cell = cells(shard, slot)
     cdef Pair frozen
-    if table.lock_free and not slot.forgotten:  # a reset key comes back through the lock, to be counted
+    if table.lock_free and not slot.forgotten:  # such a key comes back through the lock, to be counted
         frozen = load_pair(cell)
         swap_pair(cell, frozen, pack(unpack(frozen), tag_in(frozen) | LIVE))

@@ -2,18 +2,18 @@ import logging
 import os
 
 cimport cython
-from libc.errno cimport errno
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
 cimport amend
 cimport batches
 cimport census
+cimport files
 cimport general
 cimport layout
 cimport locks
 cimport renumber
-cimport visit as visits
+from amend cimport Charge
 from arithmetic cimport excess
 from atomics cimport Pair, load, swap, unlikely
 from census cimport Load
@@ -21,9 +21,8 @@ from fingerprint cimport Secrets
 from layout cimport MAX_POLICIES, MAX_SHARDS, Header, Shard, Table
 from locks cimport Caller
 from outcomes cimport ALLOWED, UNDECIDED, Outcome, Request, Verdict
-from rebuild cimport DONE
+from rebuild cimport FULL, OUTDATED, STALLED
 from rules cimport LOG, Rule
-from visit cimport Visit
 
 from fastlimit.errors import LockTimeout, StoreError
 
@@ -104,12 +103,15 @@ cdef class TableLedger:
 
     @cython.final
     cdef inline Caller caller(self, bint patient, bint has_gil) noexcept:
-        return Caller(self.patience_ns if patient else <uint64_t>IMPATIENT_NS, has_gil, False)
+        return Caller(self.patience_ns if patient else <uint64_t>IMPATIENT_NS, has_gil, False, NULL)
 
-    cdef int conclude(self, bint finished, const Caller* caller) except -1:
-        """Say what a call met, now that it holds no lock."""
+    cdef int conclude(self, bint finished, Caller* caller) except -1:
+        """End a call that may have given up the GIL, so it must come before anything Python. Says what it met."""
+        locks.rejoin(caller)
+        if (not finished or caller.overflowed) and self.table.file and files.descriptor(&self.table.handle) < 0:
+            raise StoreError(f"this process closed the descriptor of {self.label}; build the limiter after doing that")
         if not finished and not locks.identity(&self.table):
-            raise StoreError(f"this process cannot reopen {self.label}: {os.strerror(errno)}")
+            raise StoreError(f"this process cannot reopen {self.label}: it may lack permission, descriptors or /proc")
         if not finished:
             raise LockTimeout(f"{self.label} is locked by a process that is stopped or hung; resume or kill it")
         if caller.overflowed and swap(&self.warned, 0, 1):
@@ -124,7 +126,7 @@ cdef class TableLedger:
     cdef int decide(self, Request request, Outcome* outcome, bint patient) except -1:
         cdef Caller caller = self.caller(patient, True)
         cdef Verdict verdict = general.decide(&self.table, request, outcome, &caller)
-        if unlikely(verdict == UNDECIDED or caller.overflowed):
+        if unlikely(verdict == UNDECIDED or caller.overflowed or caller.parked):
             self.conclude(verdict != UNDECIDED, &caller)
         return verdict == ALLOWED
 
@@ -186,30 +188,25 @@ cdef class TableLedger:
     def settle(self, Decision decision not None, tuple costs not None, bint patient=True):
         cdef uint64_t real[MAX_POLICIES]
         cdef Caller caller = self.caller(patient, True)
-        cdef Visit visit
         cdef Era era = decision._ticket
         cdef uint64_t key = fingerprint_of(&self.table.header.secrets, decision._key)
         read_costs(costs, real, self.table.width)
         while True:
-            self.conclude(visits.enter(&self.table, &visit, key, 0, &caller), &caller)
-            if visit.version == era.version:
+            hit = Charge(key, era.version, decision.costs, decision.outcome.marks)
+            status = amend.settle(&self.table, hit, real, &caller)
+            self.conclude(status != STALLED, &caller)
+            if status != OUTDATED:
                 break
-            visits.leave(&self.table, &visit)
             latest = self.latest_era()
             while era is not latest:
                 era.carry_marks(decision.outcome.marks)
                 decision._ticket = era = era.successor
-        status = amend.settle(&self.table, &visit, decision.costs, decision.outcome.marks, real, &caller)
-        visits.leave(&self.table, &visit)
-        self.conclude(status == DONE, &caller)
+        if status == FULL:
+            raise StoreError(f"{self.label} is full, and has no room to charge this key more; settle it again later")
 
     def reset(self, bytes key not None, bint patient=True):
         cdef Caller caller = self.caller(patient, True)
-        cdef Visit visit
-        cdef uint64_t fingerprint = fingerprint_of(&self.table.header.secrets, key)
-        self.conclude(visits.enter(&self.table, &visit, fingerprint, 0, &caller), &caller)
-        amend.reset(&self.table, &visit)
-        visits.leave(&self.table, &visit)
+        self.conclude(amend.reset(&self.table, fingerprint_of(&self.table.header.secrets, key), &caller), &caller)
 
     def clear(self, bint patient=True):
         cdef Caller caller = self.caller(patient, False)
@@ -237,10 +234,12 @@ cdef class TableLedger:
         cdef uint64_t index, keys = 0, size = layout.header_bytes(table.width, table.shards)
         cdef Shard shard
         for index in range(table.shards):
-            self.conclude(locks.acquire(table, &table.locks[index], &caller), &caller)
+            if not locks.acquire(table, &table.locks[index], &caller):
+                self.conclude(False, &caller)
             shard = layout.shard_at(table, index)
             keys += excess(shard.region.keys, shard.region.forgotten) if shard.region else 0
             locks.release(&table.locks[index])
+        self.conclude(True, &caller)
         return keys, size + load(&table.header.used), load(&table.header.overflowed)
 
     @property

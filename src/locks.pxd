@@ -22,6 +22,7 @@ cdef struct Caller:
     uint64_t patience  # ns to wait for a lock
     bint has_gil
     bint overflowed  # set when a decision found the table full
+    PyThreadState* parked  # set when it gave up the GIL to wait; see `rejoin`
 
 
 cdef enum:
@@ -41,7 +42,7 @@ cdef inline uint64_t enrol(Table* table) noexcept nogil:
     cdef uint64_t owner = system.forks + 1
     cdef void* presence
     if table.file:
-        presence = files.enrol(table.descriptor, &owner)
+        presence = files.enrol(files.descriptor(&table.handle), &owner)
         if not presence:
             return 0
         store(<uint64_t*>&table.presence, <uintptr_t>presence)
@@ -52,7 +53,9 @@ cdef inline uint64_t enrol(Table* table) noexcept nogil:
 
 cdef inline bint try_acquire(Table* table, uint64_t* lock) noexcept nogil:
     cdef uint64_t owner = load(lock), me = identity(table)
-    if not me or owner == me or (owner and table.file and not files.owner_is_gone(table.descriptor, owner)):
+    if not me or owner == me:
+        return False
+    if owner and table.file and not files.owner_is_gone(files.descriptor(&table.handle), owner):
         return False
     return swap(lock, owner, me)
 
@@ -78,7 +81,8 @@ cdef inline bint contend(Table* table, uint64_t* lock, Caller* caller) noexcept 
         relax()
         if load(lock) == 0 and acquire_if_free(table, lock):
             return True
-    cdef PyThreadState* thread = PyEval_SaveThread() if caller.has_gil else NULL
+    if caller.has_gil and not caller.parked:
+        caller.parked = PyEval_SaveThread()
     cdef uint64_t start = system.uptime_ns(), waited = 0
     cdef bint taken = try_acquire(table, lock)
     while not taken and waited < caller.patience:
@@ -88,6 +92,11 @@ cdef inline bint contend(Table* table, uint64_t* lock, Caller* caller) noexcept 
             system.nap()
         waited = system.uptime_ns() - start
         taken = try_acquire(table, lock)
-    if thread:
-        PyEval_RestoreThread(thread)
     return taken
+
+
+cdef inline void rejoin(Caller* caller) noexcept nogil:
+    """Take the GIL back, once no lock is held: that can take any time, and at exit it ends a daemon thread."""
+    if caller.parked:
+        PyEval_RestoreThread(caller.parked)
+        caller.parked = NULL

@@ -26,6 +26,12 @@ cdef enum Status:
     DONE
     FULL
     STALLED  # gave up waiting for a lock
+    OUTDATED  # the numbers have changed
+
+
+cdef enum:
+    # Looking at a shard takes under a thousandth of this much time for each of its bytes.
+    RECHECK_NS_PER_BYTE = 2000
 
 
 cdef inline uint64_t lingering(const Table* table, uint64_t now) noexcept nogil:
@@ -62,8 +68,7 @@ cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t vers
         return DONE
 
     cdef Region* region = arena.allocate(table, plan.bytes) if plan.bytes else NULL
-    if plan.bytes and not region:  # the OS has no more to give: try within the present size, and again soon
-        found.room_at = min(found.room_at, now + SECOND)
+    if plan.bytes and not region:  # the OS has no more to give: try within the present size
         plan = census.plan(table, found.kept, extra, min(allowance, arena.size_of(shard)))
         region = arena.allocate(table, plan.bytes) if plan.bytes else NULL
     if not region:
@@ -87,8 +92,13 @@ cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t vers
 
 
 cdef inline void schedule(Region* region, uint64_t room_at, uint64_t now) noexcept nogil:
-    region.room_at = room_at
-    region.tidy_at = max(room_at, now + SECOND)
+    region.room_at = next_look(region, room_at, now)
+    region.tidy_at = max(region.room_at, now + SECOND)
+
+
+cdef inline uint64_t next_look(const Region* region, uint64_t expected, uint64_t now) noexcept nogil:
+    """A census foresees only keys going idle, and only from a sample, so it is not trusted for long."""
+    return min(expected, now + SECOND + region.bytes * RECHECK_NS_PER_BYTE)
 
 
 cdef inline uint64_t take_heap(Region* region, uint64_t order) noexcept nogil:

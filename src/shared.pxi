@@ -34,7 +34,6 @@ cdef class SharedLedger(TableLedger):
 
     cdef Chunk chunk
     cdef uint64_t mapped
-    cdef bint has_descriptor
     cdef bytes identity
     cdef object __weakref__
 
@@ -43,7 +42,8 @@ cdef class SharedLedger(TableLedger):
     ):
         self.configure(policies, dial, admit_when_full, label)
         self.identity, self.table.parallel = identity, True
-        self.table.descriptor, self.has_descriptor = os.dup(descriptor), True
+        status = os.fstat(descriptor)
+        self.table.handle = files.File(os.dup(descriptor), status.st_dev, status.st_ino)
         self.patience_ns = PATIENCE_SECONDS * SECOND
 
     def __dealloc__(self):
@@ -51,8 +51,7 @@ cdef class SharedLedger(TableLedger):
             system.unmap(self.table.presence, 1)
         if self.table.file:
             system.unmap(self.table.file, self.mapped)
-        if self.has_descriptor:
-            files.close(self.table.descriptor)
+        files.close(files.descriptor(&self.table.handle))
 
     cdef uint64_t header_end(self) noexcept:
         return sizeof(Preamble) + layout.header_bytes(self.table.width, self.table.shards)
@@ -62,7 +61,7 @@ cdef class SharedLedger(TableLedger):
         # However regions lie, one of the gaps among them then fits any region that the budget allows.
         cdef uint64_t span = self.table.budget * (1 if self.table.lock_free else self.table.shards // 2 + 3)
         self.mapped = self.header_end() + span
-        self.table.file = <Preamble*>files.map(self.table.descriptor, self.mapped)
+        self.table.file = <Preamble*>files.map(files.descriptor(&self.table.handle), self.mapped)
         if not self.table.file:
             PyErr_SetFromErrno(OSError)
         self.set_header(self.table.file + 1)
@@ -81,7 +80,7 @@ cdef class SharedLedger(TableLedger):
         """Write an empty table into the file, which no one else can see yet."""
         self.map(max_bytes)
         cdef uint64_t length = round_up(self.header_end(), system.page_size())
-        if not files.reserve(self.table.descriptor, 0, length):
+        if not files.reserve(files.descriptor(&self.table.handle), 0, length):
             PyErr_SetFromErrno(OSError)
         self.fill_header()
         cdef Preamble* preamble = self.table.file
@@ -92,7 +91,7 @@ cdef class SharedLedger(TableLedger):
     def attach(self, uint64_t boot, uint64_t namespace_offset, uint64_t date):
         """Check the file, leaving it as it is if it is bad, then join it. Returns its `max_bytes`."""
         cdef Preamble preamble
-        cdef bytes start = os.pread(self.table.descriptor, sizeof(Preamble), 0)
+        cdef bytes start = os.pread(self.table.handle.descriptor, sizeof(Preamble), 0)
         if len(start) < <Py_ssize_t>sizeof(Preamble):
             raise ValueError("it is truncated, or is not a fastlimit table")
         memcpy(&preamble, <char*>start, sizeof(Preamble))
@@ -100,7 +99,7 @@ cdef class SharedLedger(TableLedger):
             raise ValueError("it is not a fastlimit table")
         if preamble.format != FORMAT:
             raise ValueError(f"its format is version {preamble.format}, and this release reads version {<int>FORMAT}")
-        if files.size(self.table.descriptor) < preamble.length:
+        if files.size(self.table.handle.descriptor) < preamble.length:
             raise ValueError("it is truncated")
         if preamble.max_bytes > 1ULL << 40:
             raise ValueError("it is damaged")
@@ -123,16 +122,19 @@ cdef class SharedLedger(TableLedger):
         self.read_rules(self.era.policies, expected)
         renumber.read_rules(&self.table, stored, NULL)
         cdef bint sound = audit.rules_are_sound(&self.table, stored, expected)
-        self.conclude(locks.acquire(&self.table, &self.table.header.arena_lock, &caller), &caller)
+        if not locks.acquire(&self.table, &self.table.header.arena_lock, &caller):
+            self.conclude(False, &caller)
         sound &= audit.regions_are_sound(&self.table)
         locks.release(&self.table.header.arena_lock)
         for index in range(self.table.shards + 1):
             if not sound:
                 break
-            self.conclude(locks.acquire(&self.table, &self.table.locks[index], &caller), &caller)
+            if not locks.acquire(&self.table, &self.table.locks[index], &caller):
+                self.conclude(False, &caller)
             shard = layout.shard_at(&self.table, index)
             sound = not shard.region or audit.shard_is_sound(&self.table, &shard, expected)
             locks.release(&self.table.locks[index])
+        self.conclude(True, &caller)
         return sound
 
     cdef uint64_t adopt_epoch(self, uint64_t boot, uint64_t namespace_offset, uint64_t epoch) noexcept:

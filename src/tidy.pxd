@@ -47,7 +47,7 @@ cdef inline bint sweep(Table* table, uint64_t index, uint64_t due) noexcept nogi
     cdef uint64_t slots = SAMPLE_SLOTS + (shard.region.heap_top - shard.region.heap_start) // HEAP_PER_SAMPLE
     cdef Census sample = census.take(table, &shard, slots, rebuild.lingering(table, now), now)
     cdef bint shrinks = 4 * sample.kept.keys <= 3 * sample.found.keys or 2 * sample.kept.heap < sample.found.heap
-    rebuild.schedule(shard.region, sample.room_at if sample.kept.keys else shard.region.room_at, now)
+    shard.region.tidy_at = max(rebuild.next_look(shard.region, sample.room_at, now), now + SECOND)
     if shrinks and locks.try_acquire(table, &table.header.arena_lock):
         rebuild.rebuild(table, &shard, Load(0, 0), version, now)
         locks.release(&table.header.arena_lock)

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from fastlimit import FixedWindow, Limiter, SlidingLog, SlidingWindow, TokenBucket
+from fastlimit import FixedWindow, Limiter, SlidingLog, SlidingWindow, StoreError, TokenBucket
 from fastlimit.reference import ReferenceStore
 from tests.helpers import each_kind
 
@@ -95,14 +95,15 @@ def test_a_full_table_refuses_newcomers_and_forgives_no_one(make_table, clock, k
     assert max_bytes / 4 < stats.bytes <= max_bytes
     assert (stats.keys - 1, stats.overflowed) == (admitted.sum(), (~admitted).sum())
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
+    newcomer = np.flatnonzero(~admitted)[-1]
+    for refusal in (limiter.hit(newcomer), limiter.peek(newcomer)):
+        assert (refusal.allowed, refusal.remaining) == (False, 0)
+        assert 0 < refusal.retry_after <= 3600
 
     for allowed in (True, True, False):
         clock.advance(1)
         assert limiter.allow("known") is allowed
     assert not any(limiter.allow_many(np.flatnonzero(admitted), 3))
-    for refusal in (limiter.hit(199_999), limiter.peek(199_999)):
-        assert (refusal.allowed, refusal.remaining) == (False, 0)
-        assert 0 < refusal.retry_after <= 3600
 
     clock.advance(3600)
     assert flood(limiter, stats.keys // 2, 10**6).all()
@@ -188,3 +189,34 @@ def test_logs_agree_with_the_reference_while_they_grow_wrap_and_move(make_table,
             got, expected = unsettled.pop(choose.randrange(300))
             limiter.settle(got, step % 3)
             model.settle(expected, step % 3)
+
+
+@each_kind("leaky", "fixed", "aligned")  # a window is held until it ends
+def test_refunds_make_room_in_a_full_table(make_table, kind):
+    limiter = make_table(kind("1/hour"), max_bytes=SMALL)
+    for decision in [limiter.hit(key) for key in range(10_000)]:
+        limiter.settle(decision, 0)
+    assert limiter.stats().keys == 0
+    assert flood(limiter, 1000, 10**6).all()
+
+
+def test_expired_entries_of_living_keys_make_room_in_a_full_table(make_table, clock):
+    limiter = make_table("1000/day", max_bytes=2**22)
+    for step in [*[1e-9] * 250, 23 * 3600]:
+        clock.advance(step)
+        flood(limiter, 400)
+    assert not flood(limiter, 100_000, 1000).all()
+    clock.advance(2 * 3600)
+    assert flood(limiter, 3000, 10**6).all()
+
+
+def test_a_charge_with_no_room_raises_and_can_be_made_later(make_table, clock):
+    limiter = make_table(TokenBucket("1/s"), max_bytes=2**12)
+    slow_call = limiter.hit("a")
+    clock.advance(5)
+    flood(limiter)
+    with pytest.raises(StoreError, match="full"):
+        limiter.settle(slow_call, 101)
+    clock.advance(5)
+    limiter.settle(slow_call, 101)
+    assert limiter.hit("a").retry_after == 100

@@ -119,6 +119,30 @@ def test_a_batch_lets_other_threads_run():
     assert partway
 
 
+def test_daemon_threads_that_end_with_the_interpreter_leave_no_lock_taken():
+    for _ in range(5):
+        run_python("""
+            import array, sys, threading, time
+            from fastlimit import Limiter
+
+            limiter, keys = Limiter("1/hour"), array.array("q", bytes(80_000))
+
+            class Last:
+                def __del__(self, allow=limiter.allow):
+                    allow(0)
+
+            def repeat(verb, argument):
+                while True:
+                    verb(argument)
+
+            threading.Thread(target=repeat, args=(limiter.allow_many, keys), daemon=True).start()
+            for _ in range(4):
+                threading.Thread(target=repeat, args=(limiter.allow, 0), daemon=True).start()
+            time.sleep(0.1)
+            sys.last = Last()
+        """)
+
+
 def test_the_real_clock_never_lets_threads_past_the_rate():
     start = time.monotonic()
     limiter = Limiter(TokenBucket("100000/s", burst=100))

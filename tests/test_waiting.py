@@ -120,6 +120,21 @@ def test_a_blocking_acquire_does_not_wait_for_a_task_that_it_blocks():
     assert all(asyncio.run(main()))
 
 
+def test_nor_for_a_thread_that_waits_for_such_a_task():
+    limiter = Limiter("9/s", TokenBucket("1/100ms", per_key=False))
+
+    async def main():
+        limiter.allow()
+        task = asyncio.create_task(limiter.aio.acquire("task's"))
+        await asyncio.sleep(0)
+        thread = threading.Thread(target=limiter.acquire, args=("shared",), daemon=True)
+        thread.start()
+        await asyncio.sleep(0.02)
+        return limiter.acquire("shared", timeout=20), await task
+
+    assert all(asyncio.run(main()))
+
+
 def test_a_timeout_holds_behind_a_loop_that_is_busy():
     limiter = Limiter("1/10ms")
 

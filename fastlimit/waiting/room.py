@@ -70,6 +70,7 @@ class WaitingRoom:
         self.limiter = limiter
         self.now: Callable[[], int] = reader(limiter._clock)
         self.lines: dict[bytes | None, Line] = {}
+        self.blocked: set[AbstractEventLoop] = set()  # by a thread's acquire, made from inside them
         self.pauses: dict[bytes, int] = {}
         self.pause_ends: list[tuple[int, bytes]] = []  # a heap
 
@@ -81,15 +82,17 @@ class WaitingRoom:
         """Join the lines that the waiter is not yet in. None means that it is at the front."""
         with _lock:
             self.limiter._crowded = True
+            if waiter.blocks:
+                self.blocked.add(waiter.blocks)
             return self._stand_in(waiter.key, waiter) or (self._stand_in(SITE, waiter) if for_site else None)
 
     def _stand_in(self, name: bytes | None, waiter: Waiter) -> Ahead | None:
         line = self.lines.get(name) or self.lines.setdefault(name, Line())
         line.add(waiter)
         while (head := line.head) is not waiter and head is not None:
-            if not head.is_stranded(behind=waiter):
+            if head.loop is None or (head.loop.is_running() and head.loop not in self.blocked):
                 return Ahead(line.due, len(line.loops) > (waiter.loop is not None))
-            self.leave(head)
+            self.leave(head)  # it cannot take its turn
             head.wake()  # should it ever run again, it joins at the back
         return None
 
@@ -103,6 +106,8 @@ class WaitingRoom:
     def leave(self, waiter: Waiter, *, site_only: bool = False, interrupted: bool = False) -> None:
         """`interrupted` finishes whatever an earlier call, cut short at any point, may have left undone."""
         with _lock:
+            if waiter.blocks and not site_only:
+                self.blocked.discard(waiter.blocks)
             for name in (SITE,) if site_only else (waiter.key, SITE):
                 if line := self.lines.get(name):
                     was_head = line.head is waiter
@@ -169,7 +174,7 @@ def _drop_waiters() -> None:
     global _lock
     _lock = threading.RLock()
     for room in list(_rooms):
-        room.lines = {}
+        room.lines, room.blocked = {}, set()
         if clock := room.limiter._clock:
             clock._alarms.clear()
 

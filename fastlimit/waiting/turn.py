@@ -32,7 +32,7 @@ class Ask(NamedTuple):
     max_delay_ns: int
 
 
-Step = Ask | float | None  # ask the store, or sleep for at most so many seconds
+Step = Ask | Decision | float | None  # ask the store, refund a hit, or sleep for at most so many seconds
 Steps = Generator[Step, Decision | None, Decision]
 
 
@@ -54,14 +54,21 @@ class Turn:
         decision = None
         if not room.paused_until(key) and (self.free or not room.holds(key)):
             # With no one ahead, ask before lining up: callers of a remote store then overlap their round trips.
-            decision = yield from self._ask(True, timeout_ns(timeout))
+            decision = yield from self._ask(True, FOREVER if self.free else timeout_ns(timeout))
             if decision._wait_ns > timeout_ns(timeout) or decision._wait_ns == FOREVER:
                 raise RateLimitExceeded(decision)
-        if not decision:
-            decision = yield from self._queue()
-            room.leave(self.waiter)
-        yield from sleeps_through(decision._delay_ns, self.limiter, self.waiter)
-        return decision
+        while True:
+            if not decision:
+                decision = yield from self._queue()
+                room.leave(self.waiter)
+            if self.free or not decision._delay_ns:
+                return decision
+            yield from sleeps_through(decision._delay_ns, self.limiter, self.waiter)
+            if not room.paused_until(key):
+                return decision
+            # A pause has covered its place in the leaky bucket's schedule, so it needs another.
+            yield decision
+            decision = None
 
     def _queue(self) -> Steps:
         room, waiter = self.room, self.waiter
@@ -70,7 +77,7 @@ class Turn:
             if ahead:
                 yield from self._follow(ahead)
             now, paused = room.now(), room.paused_until(waiter.key)
-            decision = yield from self._ask(not paused, max(self.deadline - now, 0))
+            decision = yield from self._ask(not paused, FOREVER if self.free else max(self.deadline - now, 0))
             if decision and not paused:
                 return decision
             due = max(now + decision._wait_ns, paused)
@@ -132,6 +139,8 @@ def wait_in_thread(limiter: "Limiter", key: Key, cost: Cost, timeout: Seconds | 
                 return granted
             if isinstance(step, Ask):
                 answer = limiter._decide(waiter.key, cost, step.consume, step.max_delay_ns, True)
+            elif isinstance(step, Decision):
+                limiter.settle(step, 0)
             else:
                 waiter.sleep(step)
     except BaseException as error:
@@ -155,6 +164,8 @@ async def wait_in_task(limiter: "Limiter", key: Key, cost: Cost, timeout: Second
                 return granted
             if isinstance(step, Ask):
                 answer = await limiter.aio._decide(waiter.key, cost, step.consume, step.max_delay_ns)
+            elif isinstance(step, Decision):
+                await limiter.aio.settle(step, 0)
             else:
                 await waiter.sleep(step)
     except BaseException as error:

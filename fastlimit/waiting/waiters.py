@@ -17,11 +17,6 @@ class Waiter:
     def wake(self) -> None:
         raise NotImplementedError
 
-    def is_stranded(self, behind: "Waiter | None" = None) -> bool:
-        """Whether it cannot take its turn, so that a waiter behind it would wait in vain."""
-        loop = self.loop
-        return loop is not None and (not loop.is_running() or (behind is not None and behind.blocks is loop))
-
 
 class ThreadWaiter(Waiter):
     __slots__ = ("_asleep",)

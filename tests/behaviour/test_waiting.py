@@ -171,6 +171,19 @@ def test_a_pause_holds_back_acquire_and_is_never_shortened(make, crowd):
     assert not limiter._crowded
 
 
+def test_a_pause_holds_back_those_whom_a_leaky_bucket_has_scheduled(make, crowd):
+    limiter = make(LeakyBucket("1/s", capacity=5), "4/hour")
+    calls = [crowd.acquire(limiter) for _ in range(4)]
+    limiter.pause(seconds=10)
+    crowd.run(until=13)
+    assert [call.ended for call in calls] == [0, 10, 11, 12]
+
+
+def test_a_free_call_does_not_wait_for_a_leaky_bucket(make):
+    limiter = emptied(make(LeakyBucket("1/hour")))
+    assert limiter.acquire(cost=0, timeout=0)
+
+
 def test_reset_lifts_a_pause(make, crowd):
     limiter = make("1/s")
     limiter.pause(seconds=3600)

@@ -79,7 +79,7 @@ def test_a_kill_after_each_write(tmp_path, policies, operation):
     def attach(directory):
         store = SharedStore(tmp_path / directory, max_bytes=30_000)
         limiter = Limiter.__new__(Limiter)
-        limiter.__setstate__((tuple(policies("10/hour")), "n", store, clock))  # as unpickling does: no update
+        limiter._attach(store._attach(tuple(policies("10/hour")), "n", clock), "n", store, clock)  # with no update
         return limiter
 
     limiter = attach("live")

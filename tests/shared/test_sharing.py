@@ -147,6 +147,7 @@ def test_a_stopped_lock_holder_causes_errors_and_its_death_ends_them(shared):
         while True:
             limiter.allow_many(keys)
 
+    ticket = limiter.hit(1)
     with until_killed(work) as pid:
         while True:
             time.sleep(0.01)
@@ -156,8 +157,32 @@ def test_a_stopped_lock_holder_causes_errors_and_its_death_ends_them(shared):
                 break
             os.kill(pid, signal.SIGCONT)
         with pytest.raises(StoreError, match="stopped"):
-            limiter.allow(0)
-    assert limiter.allow(0, 0)
+            limiter.settle(ticket, 10**9)
+    limiter.settle(ticket, 10**9)
+    assert not limiter.allow(1)
+
+
+def test_unpickling_for_each_task_opens_the_file_once(shared):
+    pickled = pickle.dumps(shared("1/hour"))
+    before = len(os.listdir("/proc/self/fd"))
+    copies = [pickle.loads(pickled) for _ in range(50)]
+    assert sum(copy.allow() for copy in copies) == 1
+    assert len(os.listdir("/proc/self/fd")) <= before + 1
+
+
+def test_a_process_that_closes_all_descriptors_harms_no_other_file(shared, tmp_path):
+    limiter = shared("1/hour")
+
+    def daemonise():
+        os.closerange(3, 1000)
+        bystander = os.open(tmp_path / "bystander", os.O_RDWR | os.O_CREAT)
+        for number in range(bystander + 1, 1000):
+            os.dup2(bystander, number)
+        with pytest.raises(StoreError, match="closed the descriptor"):
+            limiter.allow_many(range(1000))
+        assert os.fstat(bystander).st_size == 0
+
+    join(fork(daemonise))
 
 
 def test_a_child_that_drops_its_privileges_goes_on(shared):
