@@ -14,6 +14,7 @@ from fastlimit.limiter import Limiter
 from fastlimit.memory import MemoryStore
 from fastlimit.policies import FixedWindow, LeakyBucket, Policy, SlidingLog, SlidingWindow, TokenBucket
 from fastlimit.rates import Rate
+from fastlimit.redis import RedisStore
 from fastlimit.shared import SharedStore
 from fastlimit.store import Stats
 
@@ -28,6 +29,7 @@ __all__ = [
     "Policy",
     "Rate",
     "RateLimitExceeded",
+    "RedisStore",
     "SharedStore",
     "SlidingLog",
     "SlidingWindow",

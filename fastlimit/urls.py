@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from fastlimit.memory import MemoryStore
+from fastlimit.redis import RedisStore
 from fastlimit.shared import SharedStore
 from fastlimit.store import Store
 
@@ -13,13 +14,16 @@ _TABLE_OPTIONS: dict[str, Callable[[str], Any]] = {"max_bytes": int, "when_full"
 
 def store_from_url(url: str) -> Store:
     # Errors never quote the URL, which may hold a password.
+    if url.strip().startswith(("redis://", "rediss://", "unix://")):
+        return RedisStore(url)
     parts = urlsplit(url.strip())
     if parts.scheme == "memory" and not parts.netloc and parts.path in ("", "/"):
         return MemoryStore(**_options(parts.query, _TABLE_OPTIONS))
     if parts.scheme == "shared" and not parts.netloc and parts.path and not parts.fragment:
         return SharedStore(unquote(parts.path), **_options(parts.query, _TABLE_OPTIONS))
     raise ValueError(
-        "a store's URL is 'memory://' or 'shared:///a/directory' (with three slashes), and any options as a query"
+        "a store's URL is 'memory://', 'shared:///a/directory' (with three slashes), 'redis://host', 'rediss://host' "
+        "or 'unix:///a/redis.sock', and any options as a query"
     )
 
 

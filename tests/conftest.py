@@ -4,11 +4,12 @@ from functools import partial
 
 import pytest
 
-from fastlimit import Limiter, ManualClock, MemoryStore, SharedStore
+from fastlimit import Limiter, ManualClock, MemoryStore, RedisStore, SharedStore
 from fastlimit.reference import ReferenceStore
+from tests.redis.servers import Server
 
 TABLE_STORES = ["memory", "shared"]
-CHECKED_STORES = [*TABLE_STORES]  # against the reference
+CHECKED_STORES = [*TABLE_STORES, "redis"]  # against the reference
 STORES = [*CHECKED_STORES, "reference"]
 
 _names = (f"limiter-{number}" for number in itertools.count())
@@ -29,6 +30,23 @@ def shared_store(tmp_path):
     if sys.platform != "linux":
         pytest.skip("SharedStore needs Linux")
     return partial(SharedStore, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_url(redis_server):
+    return redis_server.url
+
+
+@pytest.fixture
+def redis_store(redis_server):
+    redis_server.client.flushall()
+    return partial(RedisStore, redis_server.url, timeout=20)  # a busy machine is not an outage
 
 
 @pytest.fixture

@@ -1,0 +1,82 @@
+-- Exact integers, although Lua has only doubles.
+--
+-- An integer is a plain number while it is small, and a Wide table of limbs otherwise. `+` and `-` take either
+-- kind; everything else goes through these functions, which cost next to nothing on plain numbers.
+
+local type, floor, pack, unpack, call = type, math.floor, struct.pack, struct.unpack, redis.call
+
+local BILLION = 1e9
+local PLAIN = 3e15 -- three plain numbers add up exactly, and a month of nanoseconds is one
+local BASE, LIMBS = 2 ^ 24, 6 -- two's complement, least limb first
+local Wide = {}
+
+local function roughly(x)
+  return type(x) == "number" and x or x.roughly
+end
+
+local function less(a, b)
+  local gap = a - b
+  return (type(gap) == "number" and gap or gap.roughly) < 0
+end
+
+local function limbs_of(x)
+  if type(x) == "table" then return x end
+  local limbs = { 0, 0, 0, 0, 0, 0 }
+  for i = 1, LIMBS do
+    limbs[i] = x % BASE
+    x = (x - limbs[i]) / BASE
+  end
+  return limbs
+end
+
+-- a * b + c
+local function muladd(a, b, c)
+  if type(a) == "number" and type(b) == "number" and type(c) == "number" then
+    local product = a * b
+    local sum = product + c
+    if -PLAIN < product and product < PLAIN and -PLAIN < sum and sum < PLAIN then return sum end
+  end
+  a, b, c = limbs_of(a), limbs_of(b), limbs_of(c)
+  local sum, carry = { 0, 0, 0, 0, 0, 0, roughly = 0 }, 0
+  for i = 1, LIMBS do
+    carry = carry + c[i]
+    for j = 1, i do carry = carry + a[j] * b[i + 1 - j] end
+    sum[i] = carry % BASE
+    carry = (carry - sum[i]) / BASE
+  end
+  local value = sum[LIMBS] < BASE / 2 and 0 or -1
+  for i = LIMBS, 1, -1 do value = value * BASE + sum[i] end
+  if -PLAIN < value and value < PLAIN then return value end
+  sum.roughly = value
+  return setmetatable(sum, Wide)
+end
+
+function Wide.__add(a, b) return muladd(1, b, a) end
+function Wide.__sub(a, b) return muladd(-1, b, a) end
+
+-- The quotient and remainder of a dividend that is not negative.
+local function divide(dividend, divisor)
+  if type(dividend) == "number" and type(divisor) == "number" then
+    local remainder = dividend % divisor
+    return (dividend - remainder) / divisor, remainder
+  end
+  local quotient = 0
+  while not less(dividend, divisor) do
+    local at_least = math.max(floor(roughly(dividend) / roughly(divisor) * (1 - 2 ^ -45)), 1)
+    quotient, dividend = muladd(at_least, 1, quotient), muladd(-at_least, divisor, dividend)
+  end
+  return quotient, dividend
+end
+
+-- Large integers are stored and sent as billions and the rest: for a time, seconds and nanoseconds.
+local function join(billions, rest)
+  local value = billions * BILLION + rest
+  if -PLAIN < value and value < PLAIN then return value end
+  return muladd(billions, BILLION, rest)
+end
+
+local function split(x)
+  if type(x) == "table" then return divide(x, BILLION) end
+  local rest = x % BILLION
+  return (x - rest) / BILLION, rest
+end

@@ -1,0 +1,74 @@
+-- One call: any number of requests to one limiter, answered in order. script.py writes them and reads the answers.
+--
+-- KEYS has a key for each policy of each request. ARGV has the client's clock, the requests, and then the rules.
+
+local ALLOW, HIT, PEEK, SETTLE = 0, 1, 2, 3
+local ROUTINES = { [0] = bucket, bucket, window, log }
+
+local requests, position = ARGV[2], 1
+local rules, width = {}, #ARGV - 2
+for i = 1, width do
+  local text = ARGV[i + 2]
+  local routine, segments, limit, span_s, span_ns, span_part, era, rate = unpack(">BI2I8I8I4I8c6c16", text)
+  local count, period = count_and_period(rate)
+  rules[i] = {
+    routine = ROUTINES[routine], leaks = routine == 1, segments = segments, limit = limit,
+    span = join(span_s, span_ns), span_part = span_part, -- the time in which a bucket refills whole
+    rate = rate, count = count, period = period,
+    era = era, text = text, first_era = 32, last_era = #text - 33,
+  }
+end
+
+local answers, states, costs, waits = {}, {}, {}, {}
+
+local function decide(verb, first_key)
+  local allowed, max_delay_s, max_delay_ns = true, nil, nil
+  if verb ~= ALLOW then max_delay_s, max_delay_ns, position = unpack(">I8I4", requests, position) end
+  for i = 1, width do
+    local rule, cost = rules[i], nil
+    cost, position = unpack(">I8", requests, position)
+    local state = load(rule, KEYS[first_key + i])
+    -- The client knows that a cost over the limit waits for ever.
+    local wait = cost > rule.limit and 1 or cost > 0 and rule.routine.wait(rule, state, cost) or 0
+    if rule.leaks and max_delay_s and roughly(state.due) / BILLION + 1 >= max_delay_s then
+      local delay = state.due + (state.amount > 0 and 1 or 0)
+      if less(join(max_delay_s, max_delay_ns), delay) and less(wait, delay) then wait = delay end
+    end
+    states[i], costs[i], waits[i], allowed = state, cost, wait, allowed and wait == 0
+  end
+  for i = 1, width do
+    local rule, state, cost = rules[i], states[i], costs[i]
+    local charged = allowed and verb ~= PEEK and cost > 0
+    if charged then rule.routine.charge(rule, state, cost) end
+    if verb ~= ALLOW then
+      local wait_s, wait_ns = split(waits[i])
+      local due_s, due_ns = split(state.due)
+      local mark = charged and rule.routine.mark(rule, state, cost) or EMPTY_LOG
+      answers[#answers + 1] = pack(">I8I4I8I4I8c51", wait_s, wait_ns, due_s, due_ns, state.amount, mark)
+    end
+  end
+  if verb == ALLOW then answers[#answers + 1] = allowed and "\1" or "\0" end
+end
+
+local function settle(first_key)
+  for i = 1, width do
+    local rule, billions, rest, refund, mark = rules[i], nil, nil, nil, nil
+    billions, rest, refund, mark, position = unpack(">I8I4I8c51", requests, position)
+    if billions + rest + refund > 0 and rule.limit > 0 then
+      local state = load(rule, KEYS[first_key + i])
+      if refund == 0 then
+        rule.routine.charge(rule, state, join(billions, rest), true)
+      else
+        mark = state.text ~= "" and load_mark(rule, state, mark)
+        if mark then rule.routine.refund(rule, state, mark, refund) end
+      end
+    end
+  end
+end
+
+for first_key = 0, #KEYS - 1, width do
+  local verb = string.byte(requests, position)
+  position = position + 1
+  if verb == SETTLE then settle(first_key) else decide(verb, first_key) end
+end
+return table.concat(answers)

@@ -1,0 +1,104 @@
+"""Where the servers are and how to log in to them, read from a URL or from a redis-py client."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+import redis
+import redis.asyncio
+from redis.connection import parse_url
+
+Client = redis.Redis | redis.RedisCluster | redis.asyncio.Redis | redis.asyncio.RedisCluster
+Address = tuple[str, int] | str  # a host and port, or the path of a Unix socket
+
+_LOGIN_OPTIONS = ("db", "username", "password", "credential_provider", "client_name")
+_TLS_SWITCHES = ("ssl_cert_reqs", "ssl_check_hostname")  # the options for which None or False is not the default
+_TLS_CLASSES = (redis.SSLConnection, redis.asyncio.SSLConnection)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Server:
+    address: Address
+    tls: bool
+    options: Mapping[str, Any] = field(repr=False)  # for a redis-py connection
+
+    def __str__(self) -> str:
+        return self.address if isinstance(self.address, str) else "{}:{}".format(*self.address)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """One server; or, given `guides`, the servers that those lead to, with the same login."""
+
+    server: Server
+    guides: tuple[Server, ...] = ()  # sentinels, or a cluster's first nodes
+    service: str | None = None  # the sentinels' name for it; None in a cluster
+    remap: Callable[[tuple[str, int]], tuple[str, int]] | None = None
+
+    def __str__(self) -> str:
+        if not self.guides:
+            return f"<{self.server}>"
+        return f"<{self.service or 'a cluster'} through {', '.join(map(str, self.guides))}>"
+
+
+def read_url(url: str, store_options: dict[str, Any]) -> Settings:
+    """Also overwrites those of `store_options` that the query names."""
+    try:
+        parts = urlsplit(url.strip())
+        given: dict[str, Any] = dict(parse_url(url.strip()))  # type: ignore[no-untyped-call]
+        if parts.fragment or (parts.netloc and "@" in parts.path + parts.query):
+            raise ValueError  # a password has spilled out of its place
+        if "timeout" in given:
+            given["timeout"] = float(given["timeout"])
+    except ValueError:  # whose text may quote the password
+        raise ValueError(
+            "a Redis URL is redis://user:password@host:port/db, rediss://... or unix:///path, with any special "
+            "characters percent-encoded, and with numbers for its port and timeout"
+        ) from None
+    for name in store_options.keys() & given.keys():
+        store_options[name] = given.pop(name)
+    cluster = given.pop("cluster", "false")
+    if cluster not in ("true", "false"):
+        raise ValueError(f"the store's cluster must be true or false, not {cluster!r}")
+    connection_class = given.pop("connection_class", redis.Connection)
+    if connection_class is redis.SSLConnection:  # redis-py 5 would not check the name
+        given.setdefault("ssl_check_hostname", given.get("ssl_cert_reqs") != "none")
+    server = _server(given, connection_class)
+    for name in given.keys() - {"host", "port", "path", *_LOGIN_OPTIONS, *server.options}:
+        raise ValueError(
+            f"this store has no option {name!r}, only {', '.join(store_options)}, cluster, db, client_name and, "
+            "with rediss://, ssl_*"
+        )
+    return Settings(server, (server,) if cluster == "true" else ())
+
+
+def read_client(client: Any) -> Settings:
+    if isinstance(client, redis.RedisCluster | redis.asyncio.RedisCluster):
+        nodes: Any = client.nodes_manager
+        options = nodes.connection_kwargs
+        guides = tuple(
+            _server({**options, "host": node.host, "port": node.port}, options.get("connection_class", object))
+            for node in nodes.startup_nodes.values()
+        )
+        return Settings(guides[0], guides, remap=nodes.address_remap)
+    if not isinstance(client, redis.Redis | redis.asyncio.Redis):
+        raise TypeError(f"expected a URL or a redis-py client, not {type(client).__name__}")
+    pool: Any = client.connection_pool
+    server = _server(pool.connection_kwargs, pool.connection_class)
+    if not hasattr(pool, "sentinel_manager"):
+        return Settings(server)
+    if not pool.is_master:
+        raise ValueError("a limiter writes, so it needs the client from master_for, not slave_for")
+    sentinels = tuple(read_client(sentinel).server for sentinel in pool.sentinel_manager.sentinels)
+    return Settings(server, sentinels, pool.service_name)
+
+
+def _server(given: Mapping[str, Any], connection_class: type) -> Server:
+    tls = bool(given.get("ssl")) or issubclass(connection_class, _TLS_CLASSES)
+    options = {
+        name: value
+        for name, value in given.items()
+        if (name in _LOGIN_OPTIONS or (tls and name.startswith("ssl_"))) and (value or name in _TLS_SWITCHES)
+    }
+    return Server(given.get("path") or (given.get("host", "localhost"), int(given.get("port", 6379))), tls, options)

@@ -1,0 +1,102 @@
+-- The clock, and what every stored value begins with. docs/redis.md describes the format.
+--
+-- Times are nanoseconds from now, which keeps them plain numbers. A state is one key's standing under one policy,
+-- which is called a rule here.
+
+local FORMAT = 1
+local HEAD, HEAD_SIZE = ">Bc6I5I4c16I4I5I4I6", 51
+local PAGE = 512 -- bytes read at once; only a log can be longer
+local MAX_AMOUNT = 2 ^ 41 - 1 -- over twice the largest limit, so no refund brings a saturated count under one
+
+local clock_is_manual, client_s, client_ns = unpack(">BI8I4", ARGV[1])
+local server_time = call("TIME")
+local now_s, now_ns = server_time[1] + 0, server_time[2] * 1000
+local next_ms = now_s * 1000 + floor(now_ns / 1e6) + 1
+local shortest_life_ms = 0
+if clock_is_manual == 1 then now_s, now_ns, shortest_life_ms = client_s, client_ns, 3600000 end
+
+-- Servers differ in how they would write a number that was passed to them.
+local function digits(number)
+  return string.format("%d", number)
+end
+
+local function count_and_period(rate)
+  local count, seconds, ns = unpack(">I8I4I4", rate)
+  return count, join(seconds, ns)
+end
+
+-- `mixed` counts the conversions that the key's earlier hits cannot follow, having been made by another process.
+local function decode(text)
+  local format, era, written_s, written_ns, rate, mixed, due_s, due_ns, amount
+  if #text >= HEAD_SIZE then
+    format, era, written_s, written_ns, rate, mixed, due_s, due_ns, amount = unpack(HEAD, text)
+  end
+  if format ~= FORMAT then error({ err = "FORMAT a key holds a value that this release of fastlimit cannot read" }) end
+  local state = { text = text, rate = rate, mixed = mixed, due = join(due_s - now_s, due_ns - now_ns), amount = amount }
+  return state, era, written_s - now_s, written_ns - now_ns
+end
+
+local function encode(rule, state, due, amount)
+  local due_s, due_ns = split(due + now_ns)
+  return pack(HEAD, FORMAT, rule.era, now_s, now_ns, state.rate, state.mixed, now_s + due_s, due_ns, amount)
+end
+
+-- When the key may go, in Unix milliseconds.
+local function end_of_life(state)
+  local life = floor(roughly(state.due) / 1e6) + 2 -- covers a part of a nanosecond, and `roughly`
+  if life < shortest_life_ms then life = shortest_life_ms end
+  if state.mixed > 0 then life = math.max(life, call("PTTL", state.key)) end -- so that refunds find the count
+  return digits(next_ms + life)
+end
+
+local function save(rule, state)
+  call("SET", state.key, encode(rule, state, state.due, state.amount), "PXAT", end_of_life(state))
+end
+
+-- Replays the updates that this process has made since the state was written, each at its own instant. Returns
+-- whether any changed it, and whether this process wrote it. A rule's eras are listed from the newest.
+local function replay_updates(rule, state, era, written_s, written_ns, round_up)
+  if era == rule.era then return false, true end
+  if state.rate == rule.rate and rule.last_era == rule.first_era then return false, false end
+  local missed, written, own, changed = {}, join(written_s, written_ns), false, false
+  for position = rule.first_era, rule.last_era, 34 do
+    local id, rate, began_s, began_ns = unpack(">c6c16I8I4", rule.text, position)
+    local began = join(began_s - client_s, began_ns - client_ns)
+    own = id == era
+    if own or less(began, written) then break end
+    missed[#missed + 1] = { rate = rate, began = began }
+  end
+  for i = #missed, 1, -1 do
+    if missed[i].rate ~= state.rate then
+      rule.routine.convert(rule, state, missed[i].rate, missed[i].began, round_up)
+      state.rate, changed = missed[i].rate, true
+    end
+  end
+  return changed, own
+end
+
+local function load(rule, key)
+  local text = call("GETRANGE", key, "0", "511")
+  local state, changed, own
+  if text == "" then
+    state = { text = text, rate = rule.rate, mixed = 0, due = 0, amount = 0, key = key }
+  else
+    local era, written_s, written_ns
+    state, era, written_s, written_ns = decode(text)
+    state.key = key
+    changed, own = replay_updates(rule, state, era, written_s, written_ns, true)
+  end
+  if rule.routine.advance(rule, state) or changed then
+    if not (own and changed) then state.mixed = state.mixed + 1 end
+    rule.routine.save_converted(rule, state)
+  end
+  return state
+end
+
+-- A mark is a state that has taken one hit alone. It is nil if that hit can no longer be told from later ones.
+local function load_mark(rule, state, text)
+  local mark, era, written_s, written_ns = decode(text)
+  if mark.mixed ~= state.mixed then return nil end
+  local _, own = replay_updates(rule, mark, era, written_s, written_ns, false)
+  if own and not less(mark.due, 0) then return mark end
+end

@@ -1,0 +1,91 @@
+"""The store for a fleet."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from fastlimit._checks import DAY, SECOND, Seconds, nanoseconds
+from fastlimit.clock import ManualClock
+from fastlimit.policies import Policy
+from fastlimit.store import Ledger, Store
+
+if TYPE_CHECKING:
+    from fastlimit.redis.settings import Client, Settings
+
+OnError = Literal["raise", "allow", "deny", "local"]
+
+
+class RedisStore(Store):
+    """State in Redis or Valkey, for all hosts. It connects on first use, and every key that it writes expires.
+
+    Give it a URL, or a redis-py client whose settings it is to copy: sync or async, for one server, Sentinel or
+    Cluster. When the server fails, or is silent for `timeout` seconds, `on_error` says what a call does: "raise"
+    StoreError, "allow", "deny", or count in "local" memory. Options in a URL's query win over these arguments.
+    """
+
+    __slots__ = ("_on_error", "_prefix", "_router", "_settings", "_timeout", "_wires")
+
+    _spans_processes = True
+
+    def __init__(
+        self,
+        url_or_client: "str | Client",
+        prefix: str = "fastlimit",
+        timeout: Seconds = 0.5,
+        on_error: OnError = "raise",
+    ) -> None:
+        if find_spec("redis") is None:
+            raise ImportError(
+                'RedisStore needs redis-py. Install fastlimit\'s redis extra: pip install ".[redis]" in a checkout, '
+                "or add [redis] to the wheel or git URL that you installed from."
+            )
+        from fastlimit.redis.settings import read_client, read_url
+
+        options: dict[str, Any] = {"prefix": prefix, "timeout": timeout, "on_error": on_error}
+        settings = read_url(url_or_client, options) if isinstance(url_or_client, str) else read_client(url_or_client)
+        self.__setstate__((settings, *_checked(**options)))
+
+    def __getstate__(self) -> tuple["Settings", str, float, OnError]:
+        return self._settings, self._prefix, self._timeout, self._on_error
+
+    def __setstate__(self, state: tuple["Settings", str, float, OnError]) -> None:
+        from fastlimit.redis.routing import Router
+        from fastlimit.redis.wires import Wires
+
+        self._settings, self._prefix, self._timeout, self._on_error = state
+        self._router, self._wires = Router(self._settings, self._timeout), Wires()
+
+    def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
+        return self._ledger(policies, name, clock, as_update=True)
+
+    def _reopen(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
+        return self._ledger(policies, name, clock, as_update=False)
+
+    def _ledger(
+        self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None, *, as_update: bool
+    ) -> Ledger:
+        from fastlimit.redis.fallback import Fallback
+        from fastlimit.redis.ledger import RedisLedger
+        from fastlimit.redis.names import Names
+        from fastlimit.redis.script import Era
+
+        assert name
+        era = Era(policies, clock, as_update=as_update)
+        fallback = Fallback(self._on_error, policies, name, clock)
+        return RedisLedger(era, Names(self._prefix, name, policies), self._router, self._wires, fallback)
+
+    def __repr__(self) -> str:
+        options = f"prefix={self._prefix!r}, timeout={self._timeout}, on_error={self._on_error!r}"
+        return f"RedisStore({self._settings}, {options})"
+
+
+def _checked(prefix: str, timeout: Seconds, on_error: OnError) -> tuple[str, float, OnError]:
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, not {type(prefix).__name__}")
+    if "{" in prefix or "}" in prefix:
+        raise ValueError(f"prefix must have no braces, which choose a key's place in a cluster, but is {prefix!r}")
+    timeout_ns = nanoseconds("timeout", timeout)
+    if not 0 < timeout_ns <= DAY:
+        raise ValueError(f"timeout must be more than zero and at most a day, not {timeout}")
+    if on_error not in get_args(OnError):
+        raise ValueError(f"on_error must be 'raise', 'allow', 'deny' or 'local', not {on_error!r}")
+    return prefix, timeout_ns / SECOND, on_error

@@ -1,0 +1,96 @@
+"""Real servers on free loopback ports. REDIS_SERVER names a program to use in place of redis-server."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+HOST = "127.0.0.1"
+PROGRAM = os.environ.get("REDIS_SERVER", "redis-server")
+
+
+def require_redis():
+    """Returns redis-py."""
+    missing = [
+        name for name, found in [(PROGRAM, shutil.which(PROGRAM)), ("redis-py", find_spec("redis"))] if not found
+    ]
+    if missing:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {' and '.join(missing)}")
+    import redis
+
+    return redis
+
+
+def free_port(also_free=0):
+    """One that is also free `also_free` higher up."""
+    while True:
+        with socket.create_server((HOST, 0)) as probe, suppress(OSError, OverflowError), socket.socket() as other:
+            port = probe.getsockname()[1]
+            other.bind((HOST, port + also_free if also_free else 0))
+            return port
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    """`settings` are lines of redis.conf."""
+
+    def __init__(self, *settings, password=None, sentinel=False):
+        self.redis = require_redis()
+        self.port = free_port(also_free=10_000)  # for a cluster's bus
+        self.url = f"redis://{HOST}:{self.port}"
+        self.directory = Path(tempfile.mkdtemp())
+        lines = [f"bind {HOST}", f"port {self.port}", *settings]
+        lines += ['save ""'] * (not sentinel) + [f"requirepass {password}"] * bool(password)
+        (self.directory / "redis.conf").write_text("\n".join(lines) + "\n")
+        self.command = [PROGRAM, "./redis.conf", *["--sentinel"] * sentinel]
+        self.client = self.redis.Redis.from_url(self.url, password=password, protocol=2)
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+        shutil.rmtree(self.directory)
+
+    def start(self):
+        with open(self.directory / "log", "ab") as log:
+            self.process = subprocess.Popen(self.command, cwd=self.directory, stdout=log, stderr=log)
+        eventually(self._answers)
+
+    def _answers(self):
+        assert self.process.poll() is None, (self.directory / "log").read_text()
+        with suppress(self.redis.ConnectionError):
+            return self.client.ping()
+
+    def stop(self):
+        self.client.connection_pool.disconnect()
+        self.process.kill()
+        self.process.wait()
+
+    @contextmanager
+    def frozen(self):
+        """It accepts connections and says nothing."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def calls(self, name):
+        return self.client.info("commandstats").get(f"cmdstat_{name}", {}).get("calls", 0)
