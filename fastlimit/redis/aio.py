@@ -2,40 +2,31 @@
 
 import asyncio
 from collections import deque
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fastlimit._core import Batch, Decision
 from fastlimit.redis.resp import Failure
+from fastlimit.redis.routing import Steps
 from fastlimit.redis.script import Era, Request, Ticket, to_settle
 
 if TYPE_CHECKING:
     from fastlimit.redis.ledger import RedisLedger
 
-Answer = tuple[Era, bytes | Failure]
 
-
-class _Call(NamedTuple):
+@dataclass(slots=True)
+class _Call:
     request: Request
-    answer: "asyncio.Future[Answer]"
     charges: tuple[int, ...] | None  # to give back if the caller leaves
-
-
-class _Line(NamedTuple):
-    """One loop's calls that are yet to be sent. It exists only while its courier runs."""
-
-    calls: deque[_Call]
-    courier: "asyncio.Task[None]"
+    answer: "asyncio.Future[tuple[Era, bytes | Failure]]"
 
 
 class AsyncRedisLedger:
-    """A courier task sends whatever has gathered as soon as it is free, so a lone caller waits for nothing.
-
-    It also outlives a caller who is cancelled, and gives back what that one was charged.
-    """
+    """A call goes at once, unless another is under way. Those that gather meanwhile go together after it."""
 
     def __init__(self, ledger: "RedisLedger") -> None:
         self.ledger = ledger
-        self.lines: dict[asyncio.AbstractEventLoop, _Line] = {}
+        self.lines: dict[asyncio.AbstractEventLoop, deque[_Call]] = {}  # only while a call is under way
 
     async def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int) -> Decision:
         ledger = self.ledger
@@ -44,13 +35,15 @@ class AsyncRedisLedger:
         try:
             era, answer = await call.answer
         except asyncio.CancelledError:
-            if not call.answer.cancelled() and not call.answer.exception():  # answered, but not yet resumed
+            if not call.answer.cancelled():  # it was answered, but had not yet resumed
                 self._give_back(call, *call.answer.result())
             raise
-        return ledger.conclude(era, names, answer, key, costs, consume, max_delay_ns)
+        if isinstance(answer, Failure):
+            return ledger.fallback.decide(answer, era.policies, key, costs, consume, max_delay_ns)
+        return era.decision(Ticket(names, costs, answer), consume)
 
     async def allow_many(self, batch: Batch) -> None:
-        await self.ledger.wires.run_async(self.ledger.allowing(batch))
+        await self.ledger.loops.start(self.ledger.allowing(batch))
 
     async def settle(self, decision: Decision, costs: tuple[int, ...]) -> None:
         if request := self.ledger.begin_settling(decision, costs):
@@ -59,42 +52,37 @@ class AsyncRedisLedger:
             self.ledger.check(answer)
 
     async def reset(self, key: bytes) -> None:
-        await self.ledger.wires.run_async(self.ledger.resetting(key))
+        await self.ledger.loops.start(self.ledger.resetting(key))
 
     async def clear(self) -> None:
-        await self.ledger.wires.run_async(self.ledger.clearing())
+        await self.ledger.loops.start(self.ledger.clearing())
 
     def _post(self, request: Request, charges: tuple[int, ...] | None = None, *, first: bool = False) -> _Call:
         loop = asyncio.get_running_loop()
-        line = self.lines.get(loop)
-        if line is None or line.courier.done():
-            line = self.lines[loop] = _Line(line.calls if line else deque(), loop.create_task(self._carry(loop)))
-        call = _Call(request, loop.create_future(), charges)
-        line.calls.appendleft(call) if first else line.calls.append(call)
+        call = _Call(request, charges, loop.create_future())
+        if (line := self.lines.get(loop)) is None:
+            self.lines[loop] = deque((call,))
+            self.ledger.loops.start(self._sending(loop))
+        elif first:
+            line.appendleft(call)
+        else:
+            line.append(call)
         return call
 
-    async def _carry(self, loop: asyncio.AbstractEventLoop) -> None:
-        ledger, sent = self.ledger, []
-        if loop not in self.lines:  # an eager task factory started this before the call was posted
-            await asyncio.sleep(0)
-        calls = self.lines[loop].calls
+    def _sending(self, loop: asyncio.AbstractEventLoop) -> Steps[None]:
+        ledger, line, sent = self.ledger, self.lines[loop], []
         try:
-            while calls:
-                taken = [calls.popleft() for _ in range(min(len(calls), ledger.requests_per_call))]
+            while line:
+                taken = [line.popleft() for _ in range(min(len(line), ledger.requests_per_call))]
                 era, sent = ledger.era, [call for call in taken if not call.answer.cancelled()]
-                if sent:
-                    answers = await ledger.wires.run_async(ledger.ask(era, [call.request for call in sent]))
-                    for call, answer in zip(sent, answers, strict=True):
-                        if call.answer.cancelled():
-                            self._give_back(call, era, answer)
-                        else:
-                            call.answer.set_result((era, answer))
-        except Exception as error:
-            for call in (*sent, *calls):
-                if not call.answer.done():
-                    call.answer.set_exception(error)
-        except asyncio.CancelledError:
-            for call in (*sent, *calls):
+                answers = (yield from ledger.ask(era, [call.request for call in sent])) if sent else []
+                for call, answer in zip(sent, answers, strict=True):
+                    if call.answer.cancelled():
+                        self._give_back(call, era, answer)
+                    else:
+                        call.answer.set_result((era, answer))
+        except BaseException:  # no caller may be left waiting
+            for call in (*sent, *line):
                 call.answer.cancel()
             raise
         finally:

@@ -1,6 +1,7 @@
 -- Token and leaky buckets. A debt is kept as the time that pays it off: `due`, and `amount` / count of a nanosecond.
 
 local bucket = { save_converted = save }
+routines[0], routines[1] = bucket, bucket
 
 local function price(rule, cost)
   if cost ~= rule.priced then

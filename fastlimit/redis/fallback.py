@@ -33,9 +33,16 @@ class Fallback:
             _log.warning("limiter %r applies on_error=%r: %s", self.name, self.on_error, failure.text)
 
     def decide(
-        self, policies: tuple[Policy, ...], key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int
+        self,
+        failure: Failure,
+        policies: tuple[Policy, ...],
+        key: bytes,
+        costs: tuple[int, ...],
+        consume: bool,
+        max_delay_ns: int,
     ) -> Decision:
         """Its ticket is the local limiter's own decision, or None."""
+        self.report(failure)
         if self.local:
             hit = self.local._decide(key, costs, consume, max_delay_ns, True)
             reset_ns = round(hit.reset_after * SECOND)

@@ -1,24 +1,25 @@
 -- The sliding log, and the sliding window, which is a log whose hits share their segment's expiry.
 --
 -- Entries follow the head in order of expiry, each with the running total of all costs up to it. So any sum is one
--- subtraction, and a decision reads only a few. `passed` is the last entry known to have expired, which is kept for
--- its total. The head's `due` is the newest entry's expiry.
+-- subtraction, and most decisions read one entry. `passed` is the last entry known to have expired. The head's `due`
+-- is the newest entry's expiry.
 
 local log = { convert = window.convert, mark = window.mark }
+routines[3] = log
 
-local BOUNDS, ENTRIES_START = ">I4I4", HEAD_SIZE + 8
+local BOUNDS, ENTRIES_START = ">I4I4I7I4I7I4", HEAD_SIZE + 30 -- passed, newest, and the total of each
 local ENTRY, ENTRY_SIZE = ">I5I4I7I4", 20
-local EMPTY_LOG = string.rep("\0", ENTRIES_START + ENTRY_SIZE)
+local SHORT = 20 -- entries that are sure to be read along with the head
 
 local function entries(state, first, last)
-  local start, stop = ENTRIES_START + first * ENTRY_SIZE, ENTRIES_START + (last + 1) * ENTRY_SIZE
-  if stop <= #state.text then return string.sub(state.text, start + 1, stop) end
+  local start, stop = ENTRIES_START + (first - 1) * ENTRY_SIZE, ENTRIES_START + last * ENTRY_SIZE
+  if start == stop or stop <= #state.text then return string.sub(state.text, start + 1, stop) end
   return call("GETRANGE", state.key, digits(start), digits(stop - 1))
 end
 
 -- Its expiry and its total.
 local function entry(state, index)
-  local text, start = state.text, ENTRIES_START + index * ENTRY_SIZE
+  local text, start = state.text, ENTRIES_START + (index - 1) * ENTRY_SIZE
   if start + ENTRY_SIZE > #text then text, start = entries(state, index, index), 0 end
   local seconds, ns, billions, rest = unpack(ENTRY, text, start + 1)
   return join(seconds - now_s, ns - now_ns), join(billions, rest)
@@ -42,37 +43,41 @@ local function first_above(state, bound, by_total)
 end
 
 local function count_held(state)
-  local held = roughly(state.total - state.passed_total)
-  state.amount = held < MAX_AMOUNT and held or MAX_AMOUNT
+  local held = state.total - state.passed_total
+  state.amount = less(held, MAX_AMOUNT) and held or MAX_AMOUNT
 end
 
 -- Saves the log with `tail` in place of the entries from `first` on.
 local function replace_tail(rule, state, first, tail)
   local key, passed, newest = state.key, state.passed, first - 1 + #tail / ENTRY_SIZE
-  count_held(state)
-  local head = encode(rule, state, state.due, state.amount)
-  if #state.text < PAGE or passed * 2 > newest then -- it is short, or mostly expired
-    state.text = head .. pack(BOUNDS, 0, newest - passed) .. entries(state, passed, first - 1) .. tail
-    state.passed, state.newest = 0, newest - passed
-    call("SET", key, state.text, "PXAT", end_of_life(state))
+  local whole = newest <= SHORT or passed * 2 > newest -- a long log drops expired entries once they are the most
+  if whole then tail, passed, newest = entries(state, passed + 1, first - 1) .. tail, 0, newest - passed end
+  local passed_billions, passed_rest = split(state.passed_total)
+  local head = encode(rule, state, state.due, 0)
+    .. pack(BOUNDS, passed, newest, passed_billions, passed_rest, split(state.total))
+  if whole then
+    call("SET", key, head .. tail, "PXAT", end_of_life(state))
   else
-    call("SETRANGE", key, digits(ENTRIES_START + first * ENTRY_SIZE), tail)
-    call("SETRANGE", key, "0", head .. pack(BOUNDS, passed, newest))
+    call("SETRANGE", key, digits(ENTRIES_START + (first - 1) * ENTRY_SIZE), tail)
+    call("SETRANGE", key, "0", head)
     call("PEXPIREAT", key, end_of_life(state))
-    state.text, state.newest = call("GETRANGE", key, "0", "511"), newest
   end
+  state.text, state.passed, state.newest = head, passed, newest
+  count_held(state)
 end
 
 function log.advance(_, state)
   if not less(0, state.due) then
-    state.text, state.due, state.amount = EMPTY_LOG, 0, 0
-    state.passed, state.newest, state.passed_total, state.total = 0, 0, 0, 0
+    state.due, state.passed, state.newest, state.passed_total, state.total = 0, 0, 0, 0, 0
     return
   end
-  state.passed, state.newest = unpack(BOUNDS, state.text, HEAD_SIZE + 1)
-  state.passed = first_above(state, 0) - 1
-  _, state.passed_total = entry(state, state.passed)
-  _, state.total = entry(state, state.newest)
+  local passed, newest, passed_billions, passed_rest, billions, rest = unpack(BOUNDS, state.text, HEAD_SIZE + 1)
+  state.passed, state.newest = passed, newest
+  state.passed_total, state.total = join(passed_billions, passed_rest), join(billions, rest)
+  if not less(0, (entry(state, passed + 1))) then
+    state.passed = first_above(state, 0) - 1
+    _, state.passed_total = entry(state, state.passed)
+  end
   count_held(state)
 end
 
@@ -99,7 +104,7 @@ function log.refund(rule, state, mark, cost)
   if found > state.newest then return end
   local due, total = entry(state, found)
   if due - mark.due ~= 0 then return end
-  local _, total_before = entry(state, found - 1)
+  local total_before = found - 1 == state.passed and state.passed_total or select(2, entry(state, found - 1))
   cost = math.min(cost, roughly(total - total_before))
   state.total = state.total - cost
   local tail = {}

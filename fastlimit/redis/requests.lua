@@ -3,19 +3,18 @@
 -- KEYS has a key for each policy of each request. ARGV has the client's clock, the requests, and then the rules.
 
 local ALLOW, HIT, PEEK, SETTLE = 0, 1, 2, 3
-local ROUTINES = { [0] = bucket, bucket, window, log }
 
 local requests, position = ARGV[2], 1
 local rules, width = {}, #ARGV - 2
 for i = 1, width do
-  local text = ARGV[i + 2]
-  local routine, segments, limit, span_s, span_ns, span_part, era, rate = unpack(">BI2I8I8I4I8c6c16", text)
+  local routine, segments, limit, span_s, span_ns, span_part, rest = unpack(">BI2I8I8I4I8", ARGV[i + 2])
+  local eras = string.sub(ARGV[i + 2], rest)
+  local era, rate = unpack(ERA, eras)
   local count, period = count_and_period(rate)
   rules[i] = {
-    routine = ROUTINES[routine], leaks = routine == 1, segments = segments, limit = limit,
+    routine = routines[routine], leaks = routine == 1, segments = segments, limit = limit,
     span = join(span_s, span_ns), span_part = span_part, -- the time in which a bucket refills whole
-    rate = rate, count = count, period = period,
-    era = era, text = text, first_era = 32, last_era = #text - 33,
+    rate = rate, count = count, period = period, era = era, eras = eras,
   }
 end
 
@@ -43,7 +42,7 @@ local function decide(verb, first_key)
     if verb ~= ALLOW then
       local wait_s, wait_ns = split(waits[i])
       local due_s, due_ns = split(state.due)
-      local mark = charged and rule.routine.mark(rule, state, cost) or EMPTY_LOG
+      local mark = charged and rule.routine.mark(rule, state, cost) or string.rep("\0", HEAD_SIZE)
       answers[#answers + 1] = pack(">I8I4I8I4I8c51", wait_s, wait_ns, due_s, due_ns, state.amount, mark)
     end
   end
@@ -71,4 +70,5 @@ for first_key = 0, #KEYS - 1, width do
   position = position + 1
   if verb == SETTLE then settle(first_key) else decide(verb, first_key) end
 end
+answers[#answers + 1] = pack(">dd", now_s - client_s, now_ns - client_ns) -- how far the server's clock is ahead
 return table.concat(answers)

@@ -1,24 +1,25 @@
 """Which server gets a command, and what to do when it will not run it.
 
-These steps do no I/O: they yield what they need, and wires.py does it for a thread or for an event loop. A command
-is sent again only if it is known not to have run.
+These steps do no I/O: they yield what they need, and threads.py or loops.py does it. A command is
+sent again only if it is known not to have run.
 """
 
 import random
 from collections import defaultdict
 from collections.abc import Generator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from fastlimit.redis.resp import UNANSWERED, UNSENT, Failure, command
+from fastlimit.redis.resp import UNSENT, Failure, command
 from fastlimit.redis.script import with_source
 from fastlimit.redis.settings import Address, Server, Settings
 
 
-class Exchange(NamedTuple):
+@dataclass(slots=True)
+class Exchange:
     """Send `commands`. What comes back is the list of their replies, or one Failure for the connection."""
 
     server: Server
@@ -56,11 +57,10 @@ class Router:
 
     def send(self, slot: int, message: bytes) -> Steps[Any]:
         """The reply to one command, or a Failure."""
-        server = self.owners[slot]
-        if server is None or self.in_doubt:
-            server = yield from self._find(slot)
-            if isinstance(server, Failure):
-                return server
+        known = None if self.in_doubt else self.owners[slot]
+        server = known or (yield from self._find(slot))
+        if isinstance(server, Failure):
+            return server
         (reply,) = yield from self._exchange(server, (message,), self.timeout)
         return (yield from self._persist(server, slot, message, reply)) if isinstance(reply, Failure) else reply
 
@@ -121,15 +121,15 @@ class Router:
             if start < until:
                 return [failure] * len(commands)
             self.resting[server] = start + timeout, failure
-        replies = yield Exchange(server, commands, timeout)
+        replies: list[Any] | Failure = yield Exchange(server, commands, timeout)
         if isinstance(replies, Failure):
             end = monotonic()
-            self.resting[server] = end + 2 * min(end - start, timeout), Failure(UNANSWERED, replies.text)
+            self.resting[server] = end + 2 * min(end - start, timeout), Failure(UNSENT, replies.text)
             self.in_doubt = bool(self.guides)
             return [replies] * len(commands)
         if rest:
             self.resting.pop(server, None)
-        return list(replies)
+        return replies
 
     def _find(self, slot: int) -> Steps[Server | Failure]:
         failure = None

@@ -3,6 +3,8 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from struct import Struct
 from typing import NamedTuple
@@ -11,36 +13,52 @@ from fastlimit._checks import SECOND
 from fastlimit._core import FOREVER, Decision, make_decision, now_ns
 from fastlimit.clock import ManualClock
 from fastlimit.policies import Numbers, Policy, Routine
-from fastlimit.redis.resp import bulk
+from fastlimit.redis.resp import Failure, bulk
 
-_PARTS = ("numbers", "state", "bucket", "window", "log", "requests")
-_SOURCE = b"\n".join(files("fastlimit.redis").joinpath(f"{part}.lua").read_bytes() for part in _PARTS)
-_BY_DIGEST = bulk(b"EVALSHA") + bulk(hashlib.sha1(_SOURCE, usedforsecurity=False).hexdigest().encode())
+_PARTS = {
+    Routine.TOKEN_BUCKET: {"bucket"},
+    Routine.LEAKY_BUCKET: {"bucket"},
+    Routine.WINDOW: {"window"},
+    Routine.LOG: {"window", "log"},
+}
+_SOURCES: dict[bytes, bytes] = {}  # by digest
 
 _ALLOW, _HIT, _PEEK, _SETTLE = range(4)
 _CLOCK = Struct(">BQI")
 _RULE = Struct(">BHQQIQ")
-_ERA = Struct(">6sQIIQI")
+_ERA = Struct(">6sQII?QI")
+_LEAD = Struct(">dd")
 _STANDING = Struct(">QIQIQ51s")
 _CORRECTION = Struct(">QIQ51s")
 
 _BUCKETS = (Routine.TOKEN_BUCKET, Routine.LEAKY_BUCKET)
 
-ERAS_KEPT = 32
+_ERAS_KEPT = 32
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)
+class Request:
     names: list[bytes]
     body: bytes
     answer_size: int
 
 
-class Ticket(NamedTuple):
+@dataclass(slots=True)
+class Ticket:
     """What the server needs in order to settle a hit."""
 
     names: list[bytes]
     costs: tuple[int, ...]
     answer: bytes
+
+
+class _Start(NamedTuple):
+    """Of an era."""
+
+    identifier: bytes
+    numbers: list[Numbers]
+    by_server: bool  # whose clock the instant is by
+    instant: int
 
 
 class Era:
@@ -55,29 +73,40 @@ class Era:
     ) -> None:
         self.policies, self.clock = policies, clock
         self.numbers = [policy._numbers() for policy in policies]
+        self.script = _script(frozenset(numbers.routine for numbers in self.numbers))
         self.allow_format, self.decide_format = Struct(f">B{len(policies)}Q"), Struct(f">BQI{len(policies)}Q")
-        identifier, began = os.urandom(6), self.now() if as_update else (0, 0)
-        self.histories: list[bytes] = [
-            _ERA.pack(identifier, numbers.rate_count, *divmod(numbers.period_ns, SECOND), *began)
-            + (after.histories[index][: (ERAS_KEPT - 1) * _ERA.size] if after else b"")
-            for index, numbers in enumerate(self.numbers)
-        ]
-        self.rules = b"".join(bulk(_rule(*pair)) for pair in zip(self.numbers, self.histories, strict=True))
+        start = _Start(os.urandom(6), self.numbers, not as_update, self._now() if as_update else 0)
+        self._remember([start, *after.starts][:_ERAS_KEPT] if after else [start])
 
-    def now(self) -> tuple[int, int]:
-        return divmod(self.clock.now_ns if self.clock else now_ns(), SECOND)
+    def _now(self) -> int:
+        return self.clock.now_ns if self.clock else now_ns()
+
+    def _remember(self, starts: list[_Start]) -> None:
+        self.starts = starts  # newest first
+        self.rules = b"".join(bulk(_rule(index, starts)) for index in range(len(self.policies)))
+
+    def answers(self, requests: Sequence[Request], reply: bytes | Failure) -> list[bytes | Failure]:
+        if isinstance(reply, Failure):
+            return [reply] * len(requests)
+        if not self.starts[0].by_server:  # fix the instants as this call saw them, so that later calls agree with it
+            seconds, ns = _LEAD.unpack(reply[-_LEAD.size :])
+            lead = int(seconds) * SECOND + int(ns)
+            self._remember(
+                [
+                    old if old.by_server else old._replace(by_server=True, instant=old.instant + lead)
+                    for old in self.starts
+                ]
+            )
+        end = 0
+        return [reply[end : (end := end + request.answer_size)] for request in requests]
 
     def command(self, requests: Sequence[Request]) -> bytes:
         names = [b"$%d\r\n%b\r\n" % (len(name), name) for request in requests for name in request.names]
-        return b"*%d\r\n%b%b%b%b%b%b" % (
-            5 + len(names) + len(self.policies),
-            _BY_DIGEST,
-            bulk(b"%d" % len(names)),
-            b"".join(names),
-            bulk(_CLOCK.pack(self.clock is not None, *self.now())),
-            bulk(b"".join([request.body for request in requests])),
-            self.rules,
-        )
+        count, bodies = b"%d" % len(names), b"".join([request.body for request in requests])
+        clock = _CLOCK.pack(self.clock is not None, *divmod(self._now(), SECOND))
+        size = 5 + len(names) + len(self.policies)
+        arguments = size, self.script, len(count), count, b"".join(names), clock, len(bodies), bodies, self.rules
+        return b"*%d\r\n%b$%d\r\n%b\r\n%b$13\r\n%b\r\n$%d\r\n%b\r\n%b" % arguments
 
     def to_allow(self, names: list[bytes], costs: tuple[int, ...]) -> Request:
         """The answer is one byte: 1 if allowed."""
@@ -118,10 +147,26 @@ def to_settle(ticket: Ticket, costs: tuple[int, ...]) -> Request:
 
 def with_source(command: bytes) -> bytes:
     """The same call, for a server that does not have the script."""
-    return command.replace(_BY_DIGEST, bulk(b"EVAL") + bulk(_SOURCE), 1)
+    header, *by_digest, rest = command.split(b"\r\n", 5)
+    return b"%b\r\n%b%b%b" % (header, bulk(b"EVAL"), bulk(_SOURCES[by_digest[-1]]), rest)
 
 
-def _rule(numbers: Numbers, history: bytes) -> bytes:
-    is_bucket = numbers.routine in _BUCKETS and numbers.rate_count
-    span, part = divmod(numbers.limit * numbers.period_ns, numbers.rate_count) if is_bucket else (0, 0)
-    return _RULE.pack(numbers.routine, numbers.segments, numbers.limit, *divmod(span, SECOND), part) + history
+@cache
+def _script(routines: frozenset[Routine]) -> bytes:
+    """How a call begins. The server defines every function anew for each call, so unused parts are left out."""
+    needed = {"numbers", "state", "requests"}.union(*(_PARTS[routine] for routine in routines))
+    parts = [part for part in ("numbers", "state", "bucket", "window", "log", "requests") if part in needed]
+    source = b"\n".join(files("fastlimit.redis").joinpath(f"{part}.lua").read_bytes() for part in parts)
+    digest = hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
+    _SOURCES[digest] = source
+    return bulk(b"EVALSHA") + bulk(digest)
+
+
+def _rule(index: int, starts: list[_Start]) -> bytes:
+    routine, _, segments, count, period, limit = starts[0].numbers[index]
+    span, part = divmod(limit * period, count) if routine in _BUCKETS and count else (0, 0)
+    rule = _RULE.pack(routine, segments, limit, *divmod(span, SECOND), part)
+    for identifier, numbers, by_server, instant in starts:
+        rate = numbers[index].rate_count, *divmod(numbers[index].period_ns, SECOND)
+        rule += _ERA.pack(identifier, *rate, by_server, *divmod(instant, SECOND))
+    return rule

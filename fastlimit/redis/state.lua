@@ -4,9 +4,12 @@
 -- which is called a rule here.
 
 local FORMAT = 1
-local HEAD, HEAD_SIZE = ">Bc6I5I4c16I4I5I4I6", 51
-local PAGE = 512 -- bytes read at once; only a log can be longer
+local HEAD, HEAD_SIZE = ">Bc6I5I4c16BI3I5I4I6", 51
+local ERA, ERA_SIZE = ">c6c16BI8I4", 35
+local PAGE_END = "511" -- the last byte that is read at first; only a log can be longer
 local MAX_AMOUNT = 2 ^ 41 - 1 -- over twice the largest limit, so no refund brings a saturated count under one
+
+local routines = {} -- by their numbers in policies.py; a limiter's script has only those that it needs
 
 local clock_is_manual, client_s, client_ns = unpack(">BI8I4", ARGV[1])
 local server_time = call("TIME")
@@ -25,27 +28,29 @@ local function count_and_period(rate)
   return count, join(seconds, ns)
 end
 
--- `mixed` counts the conversions that the key's earlier hits cannot follow, having been made by another process.
-local function decode(text)
-  local format, era, written_s, written_ns, rate, mixed, due_s, due_ns, amount
-  if #text >= HEAD_SIZE then
-    format, era, written_s, written_ns, rate, mixed, due_s, due_ns, amount = unpack(HEAD, text)
+-- A state is `shared` (1) once a second process has used it. From then on its `conversions` are counted, since one
+-- process cannot tell what another's did to its hits.
+local function decode(text, key)
+  if #text < HEAD_SIZE or string.byte(text) ~= FORMAT then
+    error({ err = "FORMAT a key holds a value that this release of fastlimit cannot read" })
   end
-  if format ~= FORMAT then error({ err = "FORMAT a key holds a value that this release of fastlimit cannot read" }) end
-  local state = { text = text, rate = rate, mixed = mixed, due = join(due_s - now_s, due_ns - now_ns), amount = amount }
+  local _, era, written_s, written_ns, rate, shared, conversions, due_s, due_ns, amount = unpack(HEAD, text)
+  local due = join(due_s - now_s, due_ns - now_ns)
+  local state =
+    { key = key, text = text, rate = rate, shared = shared, conversions = conversions, due = due, amount = amount }
   return state, era, written_s - now_s, written_ns - now_ns
 end
 
 local function encode(rule, state, due, amount)
-  local due_s, due_ns = split(due + now_ns)
-  return pack(HEAD, FORMAT, rule.era, now_s, now_ns, state.rate, state.mixed, now_s + due_s, due_ns, amount)
+  local s, ns = split(due + now_ns)
+  return pack(HEAD, FORMAT, rule.era, now_s, now_ns, state.rate, state.shared, state.conversions, now_s + s, ns, amount)
 end
 
 -- When the key may go, in Unix milliseconds.
 local function end_of_life(state)
   local life = floor(roughly(state.due) / 1e6) + 2 -- covers a part of a nanosecond, and `roughly`
   if life < shortest_life_ms then life = shortest_life_ms end
-  if state.mixed > 0 then life = math.max(life, call("PTTL", state.key)) end -- so that refunds find the count
+  if state.conversions > 0 then life = math.max(life, call("PTTL", state.key)) end -- for refunds to find
   return digits(next_ms + life)
 end
 
@@ -54,14 +59,14 @@ local function save(rule, state)
 end
 
 -- Replays the updates that this process has made since the state was written, each at its own instant. Returns
--- whether any changed it, and whether this process wrote it. A rule's eras are listed from the newest.
+-- whether any changed it, and whether this process wrote it. A rule's eras are listed newest first.
 local function replay_updates(rule, state, era, written_s, written_ns, round_up)
   if era == rule.era then return false, true end
-  if state.rate == rule.rate and rule.last_era == rule.first_era then return false, false end
+  if state.rate == rule.rate and #rule.eras == ERA_SIZE then return false, false end
   local missed, written, own, changed = {}, join(written_s, written_ns), false, false
-  for position = rule.first_era, rule.last_era, 34 do
-    local id, rate, began_s, began_ns = unpack(">c6c16I8I4", rule.text, position)
-    local began = join(began_s - client_s, began_ns - client_ns)
+  for position = 1, #rule.eras, ERA_SIZE do
+    local id, rate, by_server, s, ns = unpack(ERA, rule.eras, position)
+    local began = by_server == 1 and join(s - now_s, ns - now_ns) or join(s - client_s, ns - client_ns)
     own = id == era
     if own or less(began, written) then break end
     missed[#missed + 1] = { rate = rate, began = began }
@@ -76,18 +81,18 @@ local function replay_updates(rule, state, era, written_s, written_ns, round_up)
 end
 
 local function load(rule, key)
-  local text = call("GETRANGE", key, "0", "511")
+  local text = call("GETRANGE", key, "0", PAGE_END)
   local state, changed, own
   if text == "" then
-    state = { text = text, rate = rule.rate, mixed = 0, due = 0, amount = 0, key = key }
+    state = { key = key, text = text, rate = rule.rate, shared = 0, conversions = 0, due = 0, amount = 0 }
   else
     local era, written_s, written_ns
-    state, era, written_s, written_ns = decode(text)
-    state.key = key
+    state, era, written_s, written_ns = decode(text, key)
     changed, own = replay_updates(rule, state, era, written_s, written_ns, true)
+    if not own then state.shared = 1 end
   end
   if rule.routine.advance(rule, state) or changed then
-    if not (own and changed) then state.mixed = state.mixed + 1 end
+    state.conversions = state.conversions + state.shared
     rule.routine.save_converted(rule, state)
   end
   return state
@@ -96,7 +101,7 @@ end
 -- A mark is a state that has taken one hit alone. It is nil if that hit can no longer be told from later ones.
 local function load_mark(rule, state, text)
   local mark, era, written_s, written_ns = decode(text)
-  if mark.mixed ~= state.mixed then return nil end
+  if mark.conversions ~= state.conversions then return nil end
   local _, own = replay_updates(rule, mark, era, written_s, written_ns, false)
   if own and not less(mark.due, 0) then return mark end
 end

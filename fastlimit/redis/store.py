@@ -1,6 +1,5 @@
 """The store for a fleet."""
 
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from fastlimit._checks import DAY, SECOND, Seconds, nanoseconds
@@ -22,7 +21,7 @@ class RedisStore(Store):
     StoreError, "allow", "deny", or count in "local" memory. Options in a URL's query win over these arguments.
     """
 
-    __slots__ = ("_on_error", "_prefix", "_router", "_settings", "_timeout", "_wires")
+    __slots__ = ("_loops", "_on_error", "_prefix", "_router", "_settings", "_threads", "_timeout")
 
     _spans_processes = True
 
@@ -33,13 +32,13 @@ class RedisStore(Store):
         timeout: Seconds = 0.5,
         on_error: OnError = "raise",
     ) -> None:
-        if find_spec("redis") is None:
+        try:
+            from fastlimit.redis.settings import read_client, read_url
+        except ImportError as error:
             raise ImportError(
                 'RedisStore needs redis-py. Install fastlimit\'s redis extra: pip install ".[redis]" in a checkout, '
                 "or add [redis] to the wheel or git URL that you installed from."
-            )
-        from fastlimit.redis.settings import read_client, read_url
-
+            ) from error
         options: dict[str, Any] = {"prefix": prefix, "timeout": timeout, "on_error": on_error}
         settings = read_url(url_or_client, options) if isinstance(url_or_client, str) else read_client(url_or_client)
         self.__setstate__((settings, *_checked(**options)))
@@ -48,11 +47,12 @@ class RedisStore(Store):
         return self._settings, self._prefix, self._timeout, self._on_error
 
     def __setstate__(self, state: tuple["Settings", str, float, OnError]) -> None:
+        from fastlimit.redis.loops import LoopWires
         from fastlimit.redis.routing import Router
-        from fastlimit.redis.wires import Wires
+        from fastlimit.redis.threads import ThreadWires
 
         self._settings, self._prefix, self._timeout, self._on_error = state
-        self._router, self._wires = Router(self._settings, self._timeout), Wires()
+        self._router, self._threads, self._loops = Router(self._settings, self._timeout), ThreadWires(), LoopWires()
 
     def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
         return self._ledger(policies, name, clock, as_update=True)
@@ -71,7 +71,7 @@ class RedisStore(Store):
         assert name
         era = Era(policies, clock, as_update=as_update)
         fallback = Fallback(self._on_error, policies, name, clock)
-        return RedisLedger(era, Names(self._prefix, name, policies), self._router, self._wires, fallback)
+        return RedisLedger(era, Names(self._prefix, name, policies), self._router, self._threads, self._loops, fallback)
 
     def __repr__(self) -> str:
         options = f"prefix={self._prefix!r}, timeout={self._timeout}, on_error={self._on_error!r}"

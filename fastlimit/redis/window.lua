@@ -1,6 +1,7 @@
 -- The fixed window, which ends at `due` and has counted `amount`; and what the log has in common with it.
 
 local window = { save_converted = save }
+routines[2] = window
 
 -- How far into a period of Unix time an instant is.
 local function phase(instant, period)

@@ -1,0 +1,169 @@
+"""Running steps on an event loop.
+
+They are driven by callbacks rather than by a task. That saves two turns of the loop in each round trip, and nothing
+can cancel an exchange half way.
+"""
+
+import asyncio
+import weakref
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+import redis.asyncio
+
+from fastlimit.redis.resp import UNANSWERED, UNSENT, Failure, parse
+from fastlimit.redis.routing import Exchange, Steps
+from fastlimit.redis.wires import Outcome, Pool, describe, new_connection, watch_for_input
+
+_TICK = 0.001  # seconds; uvloop does not sleep at all for much less
+
+
+class _Wire(asyncio.Protocol):
+    def __init__(self, writer: asyncio.StreamWriter, pool: "Pool[_Wire]") -> None:
+        self.writer, self.pool = writer, pool  # a writer closes its transport when it is dropped
+        self.transport, self.loop = writer.transport, asyncio.get_running_loop()
+        self.has_input = watch_for_input(writer.get_extra_info("socket").fileno())
+        self.pending: tuple[Exchange, Callable[[Outcome], None]] | None = None
+        self.received, self.deadline, self.watched = b"", 0.0, False
+        self.transport.set_protocol(self)
+
+    def is_usable(self) -> bool:
+        return not (self.transport.is_closing() or self.has_input())
+
+    def close(self) -> None:
+        if not self.loop.is_closed():
+            self.transport.abort()
+
+    def exchange(self, step: Exchange, then: Callable[[Outcome], None]) -> None:
+        self.pending, self.received, self.deadline = (step, then), b"", monotonic() + step.timeout
+        self.transport.write(b"".join(step.commands))
+        if not self.watched:  # one timer serves all the exchanges of a busy connection
+            self.watched = True
+            self.loop.call_later(step.timeout, self._check_deadline)
+
+    def data_received(self, data: bytes) -> None:
+        if not self.pending:
+            return self.close()
+        self.received += data
+        try:
+            outcome: Outcome | None = parse(self.received, len(self.pending[0].commands))
+        except ValueError as error:
+            outcome = Failure(UNANSWERED, str(error))
+        if outcome:
+            self._finish(outcome)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._finish(Failure(UNANSWERED, str(exc or "the connection was closed")))
+
+    def _check_deadline(self) -> None:
+        left = self.deadline - monotonic()
+        self.watched = bool(self.pending and (left > 0 or self.has_input()))  # a late loop is not a late server
+        if self.watched:
+            self.loop.call_later(max(left, _TICK), self._check_deadline)
+        else:
+            self._finish(Failure(UNANSWERED, "timed out"))
+
+    def _finish(self, outcome: Outcome) -> None:
+        if self.pending:
+            (step, then), self.pending = self.pending, None
+            self.pool.give_back(step.server, self, outcome)
+            then(outcome)
+
+
+class _Errand:
+    """One run of steps. Cancelling `done` stops it once the exchange under way has ended."""
+
+    def __init__(self, steps: Steps[None], site: "_Site", loop: asyncio.AbstractEventLoop) -> None:
+        self.steps, self.site, self.loop = steps, site, loop
+        self.done: asyncio.Future[None] = loop.create_future()
+        site.errands.add(self)
+
+    def advance(self, outcome: Outcome | None = None) -> None:
+        if self.done.cancelled():
+            return self._end(None)
+        try:
+            step = self.steps.send(outcome)
+        except StopIteration:
+            return self._end(None)
+        except BaseException as error:
+            return self._end(error)
+        if not isinstance(step, Exchange):
+            self.loop.call_later(step, self.advance)
+        elif wire := self.site.pool.take(step.server):
+            wire.exchange(step, self.advance)
+        else:
+            self.connecting = self.loop.create_task(_connect(step, self.site.pool))
+            self.connecting.add_done_callback(lambda task: self._connected(task, step))
+
+    def _connected(self, task: "asyncio.Task[_Wire]", step: Exchange) -> None:
+        if task.cancelled():  # the loop is shutting down
+            self.done.cancel()
+            self._end(None)
+        elif error := task.exception():
+            self.advance(Failure(UNSENT, describe(error, step.server)))
+        else:
+            task.result().exchange(step, self.advance)
+
+    def _end(self, error: BaseException | None) -> None:
+        self.site.errands.discard(self)
+        self.steps.close()
+        if not self.done.cancelled():
+            self.done.set_exception(error) if error else self.done.set_result(None)
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            raise error
+
+
+async def _connect(step: Exchange, pool: Pool[_Wire]) -> _Wire:
+    connection = new_connection(redis.asyncio, step.server, step.timeout)
+    try:
+        await connection.connect()
+        wire = _Wire(connection._writer, pool)
+        connection._reader = connection._writer = None
+    finally:
+        await connection.disconnect(nowait=True)
+    return wire
+
+
+class _Site:
+    """What a store has on one loop."""
+
+    def __init__(self) -> None:
+        self.pool = Pool[_Wire]()
+        self.errands: set[_Errand] = set()
+
+    async def close_at_the_end(self) -> AsyncGenerator[None]:
+        """A loop finishes async generators when they are dropped and when it shuts down. It has no other such hook."""
+        try:
+            yield
+        finally:
+            while self.errands:  # such as refunds for the tasks that shutting down has cancelled
+                await asyncio.sleep(_TICK)
+            self.pool.close()
+
+
+class LoopWires:
+    """A store's connections for each event loop."""
+
+    def __init__(self) -> None:
+        self.sites: dict[asyncio.AbstractEventLoop, tuple[_Site, Any]] = {}
+        weakref.finalize(self, self.sites.clear).atexit = False  # before the collector can find open transports
+
+    def start(self, steps: Steps[None]) -> "asyncio.Future[None]":
+        """The first step is taken at once."""
+        loop = asyncio.get_running_loop()
+        site, _ = self.sites.get(loop) or self._add(loop)
+        errand = _Errand(steps, site, loop)
+        errand.advance()
+        return errand.done
+
+    def _add(self, loop: asyncio.AbstractEventLoop) -> tuple[_Site, Any]:
+        for old in list(self.sites):
+            if old.is_closed():
+                self.sites.pop(old, None)
+        site = _Site()
+        closer = site.close_at_the_end()
+        with suppress(StopIteration):
+            closer.asend(None).send(None)  # to its yield
+        return self.sites.setdefault(loop, (site, closer))

@@ -1,0 +1,80 @@
+"""Running steps in the calling thread."""
+
+import os
+import socket
+import time
+import weakref
+from typing import Any
+
+import redis
+
+from fastlimit.redis.resp import UNANSWERED, UNSENT, Failure, parse
+from fastlimit.redis.routing import Exchange, Result, Steps
+from fastlimit.redis.wires import Outcome, Pool, describe, new_connection, watch_for_input
+
+_READ_SIZE = 1 << 16
+
+
+class _Wire:
+    def __init__(self, step: Exchange) -> None:
+        connection = new_connection(redis, step.server, step.timeout)
+        try:
+            connection.connect()
+            self.socket: socket.socket = connection._sock
+            connection._sock = None
+        finally:
+            connection.disconnect()
+        self.process, self.has_input = os.getpid(), watch_for_input(self.socket.fileno())
+
+    def is_usable(self) -> bool:
+        return self.process == os.getpid() and not self.has_input()
+
+    def exchange(self, step: Exchange) -> list[Any]:
+        if self.socket.gettimeout() != step.timeout:
+            self.socket.settimeout(step.timeout)
+        self.socket.sendall(b"".join(step.commands))
+        received = b""
+        while more := self.socket.recv(_READ_SIZE):
+            received += more
+            if replies := parse(received, len(step.commands)):
+                return replies
+        raise ConnectionError("the connection was closed")
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+class ThreadWires:
+    """A store's connections for all threads. A forked child opens its own."""
+
+    def __init__(self) -> None:
+        self.pool = Pool[_Wire]()
+        weakref.finalize(self, self.pool.close)
+
+    def run(self, steps: Steps[Result]) -> Result:
+        outcome = None
+        while True:
+            try:
+                step = steps.send(outcome)
+            except StopIteration as finished:
+                result: Result = finished.value
+                return result
+            if isinstance(step, Exchange):
+                outcome = self._exchange(step)
+            else:
+                time.sleep(step)
+
+    def _exchange(self, step: Exchange) -> Outcome:
+        try:
+            wire = self.pool.take(step.server) or _Wire(step)
+        except Exception as error:  # even a credential provider's own
+            return Failure(UNSENT, describe(error, step.server))
+        try:
+            outcome: Outcome = wire.exchange(step)
+        except (OSError, ValueError) as error:
+            outcome = Failure(UNANSWERED, describe(error, step.server))
+        except BaseException:  # interrupted: the next caller would get this one's reply
+            wire.close()
+            raise
+        self.pool.give_back(step.server, wire, outcome)
+        return outcome
