@@ -24,7 +24,7 @@ def require_redis():
     ]
     if missing:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {' and '.join(missing)}")
-    import redis
+    import redis.asyncio
 
     return redis
 
@@ -38,12 +38,15 @@ def free_port(also_free=0):
             return port
 
 
-def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
+def eventually(condition, despite=()):
+    """Its first true result. Errors of the type `despite` count as false."""
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        with suppress(despite):
+            if result := condition():
+                return result
         time.sleep(0.02)
-    return result
+    pytest.fail("it never happened")
 
 
 class Server:
@@ -71,12 +74,11 @@ class Server:
     def start(self):
         with open(self.directory / "log", "ab") as log:
             self.process = subprocess.Popen(self.command, cwd=self.directory, stdout=log, stderr=log)
-        eventually(self._answers)
+        eventually(self._answers, despite=self.redis.ConnectionError)
 
     def _answers(self):
         assert self.process.poll() is None, (self.directory / "log").read_text()
-        with suppress(self.redis.ConnectionError):
-            return self.client.ping()
+        return self.client.ping()
 
     def stop(self):
         self.client.connection_pool.disconnect()

@@ -1,0 +1,49 @@
+import asyncio
+
+import pytest
+
+from tests.redis.relay import Relay
+from tests.redis.servers import Server, require_redis
+
+
+@pytest.fixture
+def redis():
+    """redis-py."""
+    return require_redis()
+
+
+@pytest.fixture
+def server(redis_server):
+    """The session's, empty."""
+    redis_server.client.flushall()
+    return redis_server
+
+
+@pytest.fixture
+def own_server():
+    """One that the test may stop."""
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture
+def relay(server):
+    with Relay(server.port) as relay:
+        yield relay
+
+
+class Awaited:
+    """A limiter whose verbs go through `aio`, on one loop that runs only during a call."""
+
+    def __init__(self, limiter, runner):
+        self.limiter, self.runner = limiter, runner
+
+    def __getattr__(self, verb):
+        return lambda *args, **keywords: self.runner.run(getattr(self.limiter.aio, verb)(*args, **keywords))
+
+
+@pytest.fixture(params=["sync", "async"])
+def way(request):
+    """Wraps a limiter so that the test calls it in each way in turn."""
+    with asyncio.Runner() as runner:
+        yield (lambda limiter: Awaited(limiter, runner)) if request.param == "async" else (lambda limiter: limiter)

@@ -1,0 +1,159 @@
+"""Shared round trips, cancellation, and loops that come and go."""
+
+import asyncio
+import gc
+import sys
+import time
+
+import pytest
+
+from fastlimit import Limiter, RedisStore, StoreError
+from tests.helpers import each_kind, in_threads, run_python
+from tests.redis.servers import eventually
+
+
+@pytest.fixture(params=["asyncio", "uvloop"])
+def run(request):
+    return pytest.importorskip(request.param).run
+
+
+def test_concurrent_calls_share_round_trips_and_the_limit(server, redis_store, run):
+    limiter = Limiter("100/hour", name="a", store=redis_store(on_error="allow"))
+    limiter.peek()
+    before = server.calls("evalsha")
+
+    async def main():
+        return await asyncio.gather(*(limiter.aio.hit() for _ in range(500)))
+
+    assert [(hit.allowed, hit.remaining) for hit in run(main())] == [(n < 100, max(99 - n, 0)) for n in range(500)]
+    assert server.calls("evalsha") - before == 3
+
+
+@each_kind("leaky")
+@pytest.mark.parametrize("queued", [0, 3])
+def test_a_cancelled_acquire_is_refunded(relay, run, kind, queued):
+    limiter = Limiter(kind("5/year"), name="a", store=RedisStore(relay.url, timeout=20))
+
+    async def main():
+        await limiter.aio.allow()
+        relay.hold_replies()
+        tasks = [asyncio.create_task(limiter.aio.acquire(cost=2)) for _ in range(1 + queued)]
+        await asyncio.to_thread(relay.reply_held.wait)
+        for task in tasks:
+            task.cancel()
+        relay.replies_pass.set()
+        return await limiter.aio.peek()
+
+    assert run(main()).remaining == 4
+
+
+def test_no_moment_of_cancelling_loses_a_permit(redis_store, run):
+    limiter = Limiter("1000/hour", name="a", store=redis_store())
+
+    async def main():
+        granted = 0
+        for turns in range(300):
+            task = asyncio.create_task(limiter.aio.acquire())
+            for _ in range(turns % 6):
+                await asyncio.sleep(0)
+                time.sleep(0.001)
+            task.cancel()
+            await asyncio.wait([task])
+            granted += not task.cancelled()
+            await limiter.aio.peek()
+        return granted
+
+    granted = run(main())
+    assert 0 < granted < 300
+    assert limiter.peek().remaining == 1000 - granted
+
+
+def test_a_loop_that_shuts_down_finishes_refunds_and_settlements(redis_store, run):
+    limiter = Limiter("9/hour", name="a", store=redis_store())
+
+    async def main():
+        decision = await limiter.aio.hit(cost=4)
+        tasks = [asyncio.create_task(limiter.aio.acquire()), asyncio.create_task(limiter.aio.settle(decision, 2))]
+        await asyncio.sleep(0)
+        for task in tasks:
+            task.cancel()
+
+    run(main())
+    assert limiter.peek().remaining == 7
+
+
+def test_a_blocked_loop_is_not_an_outage(server, run):
+    limiter = Limiter("5/hour", name="a", store=RedisStore(server.url, timeout=0.3))
+
+    async def main():
+        await limiter.aio.allow()
+        task = asyncio.create_task(limiter.aio.hit())
+        await asyncio.sleep(0)
+        time.sleep(0.5)
+        return await task
+
+    assert run(main()).remaining == 3
+
+
+def test_a_silent_server_blocks_no_loop_and_delays_each_task_once(own_server, run):
+    limiter = Limiter("5/hour", name="a", store=RedisStore(own_server.url, timeout=0.4))
+
+    async def main():
+        await limiter.aio.peek()
+        with own_server.frozen():
+            calls = asyncio.gather(*(limiter.aio.allow() for _ in range(1000)), return_exceptions=True)
+            await asyncio.sleep(0.01)
+            assert not calls.done()
+            return await asyncio.wait_for(calls, 0.79)
+
+    assert {type(result) for result in run(main())} == {StoreError}
+
+
+def test_loops_come_and_go_and_leave_no_connection(own_server, run):
+    limiter = Limiter("30/hour", name="a", store=RedisStore(own_server.url, timeout=20))
+
+    def use_loops():
+        return sum(run(limiter.aio.allow()) for _ in range(10))
+
+    assert sum(in_threads(*[use_loops] * 4)) == 30
+    eventually(lambda: len(own_server.client.client_list()) == 1)
+
+
+def test_a_dropped_store_closes_its_connections(own_server, run):
+    async def main():
+        limiter = Limiter("5/hour", name="a", store=own_server.url)
+        limiter.acquire(), await limiter.aio.acquire()
+        assert len(own_server.client.client_list()) == 3
+        del limiter
+        gc.collect()
+        await asyncio.to_thread(eventually, lambda: len(own_server.client.client_list()) == 1)
+
+    run(main())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_forked_workers_leave_the_parents_connections_alone(server):
+    code = """
+        import asyncio, os, sys
+        from fastlimit import Limiter, RedisStore
+
+        limiter = Limiter("1000/hour", name="a", store=RedisStore(sys.argv[1], timeout=20))
+
+        async def count_down(key):
+            for remaining in range(999, 799, -2):
+                assert limiter.hit(key).remaining == remaining
+                assert (await limiter.aio.hit(key)).remaining == remaining - 1
+
+        parent = asyncio.Runner()
+        parent.run(count_down("before"))
+        for child in range(4):
+            if not os.fork():
+                asyncio.run(count_down(child))
+                os._exit(0)
+        parent.run(count_down("during"))
+        assert [os.wait()[1] for _ in range(4)] == [0] * 4
+        parent.run(count_down("after"))
+        parent.close()
+    """
+    run_python(code, server.url)
+    assert server.client.dbsize() == 7

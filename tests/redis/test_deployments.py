@@ -1,0 +1,191 @@
+"""TLS, Unix sockets, Cluster and Sentinel."""
+
+import asyncio
+import pickle
+import threading
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+
+from fastlimit import FixedWindow, Limiter, RedisStore, StoreError, TokenBucket
+from tests.redis.servers import HOST, Server, eventually, free_port
+
+
+def test_a_unix_socket(redis, way):
+    with Server("unixsocket redis.sock") as server:
+        path = str(server.directory / "redis.sock")
+        stores = [f"unix://{path}?db=1", RedisStore(redis.Redis(unix_socket_path=path, db=1))]
+        assert [way(Limiter("1/hour", name="a", store=store)).allow() for store in stores] == [True, False]
+
+
+def test_tls(redis, way, tmp_path):
+    authority, port = pytest.importorskip("trustme").CA(), free_port()
+    trusted, own = str(tmp_path / "authority.pem"), tmp_path / "server.pem"
+    authority.cert_pem.write_to_path(trusted)
+    authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(own)
+
+    def allow(store):
+        return way(Limiter("2/hour", name="a", store=store)).allow_many(["a", *range(2000)])[0]
+
+    with Server(f"tls-port {port}", f"tls-cert-file {own}", f"tls-key-file {own}", "tls-auth-clients no"):
+        url = f"rediss://{HOST}:{port}?timeout=20&ssl_ca_certs={trusted}"
+        client = redis.Redis(HOST, port, ssl=True, ssl_ca_certs=trusted)
+        assert [allow(url), allow(RedisStore(client, timeout=20)), allow(url)] == [True, True, False]
+        for stranger in (f"rediss://{HOST}:{port}?timeout=20", url.replace(HOST, "localhost")):
+            with pytest.raises(StoreError, match="certificate"):
+                allow(stranger)
+
+
+class Cluster:
+    """Three primaries, and maybe a replica of the first."""
+
+    def __init__(self, stack, *, replica=False):
+        settings = "cluster-enabled yes", "cluster-node-timeout 1000", "repl-diskless-sync-delay 0"
+        self.nodes = [stack.enter_context(Server(*settings)) for _ in range(3 + replica)]
+        self.url = f"{self.nodes[0].url}?cluster=true&timeout=5"
+        for index, node in enumerate(self.nodes):
+            node.id = self.tell(node, "MYID")
+            self.tell(node, "SET-CONFIG-EPOCH", index + 1)
+            if index < 3:
+                self.tell(node, "ADDSLOTS", *range(index * 16384 // 3, (index + 1) * 16384 // 3))
+        for node in self.nodes[1:]:
+            self.tell(node, "MEET", HOST, self.nodes[0].port)
+        eventually(lambda: all(b"cluster_state:ok" in self.tell(node, "INFO") for node in self.nodes))
+        if replica:
+            self.tell(self.nodes[3], "REPLICATE", self.nodes[0].id)
+            eventually(lambda: all(b"slave" in self.tell(node, "NODES") for node in self.nodes))
+
+    @staticmethod
+    def tell(node, *arguments):
+        return node.client.execute_command("CLUSTER", *arguments)
+
+    def sizes(self):
+        return [node.client.dbsize() for node in self.nodes]
+
+
+@pytest.fixture(scope="module")
+def running_cluster():
+    with ExitStack() as stack:
+        yield Cluster(stack)
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    for node in running_cluster.nodes:
+        node.client.flushall()
+        node.client.script_flush()
+    return running_cluster
+
+
+@pytest.mark.parametrize("spelling", ["{}", "}}{}", "{{same}}{}", "x" * 300 + "{}"], ids=lambda text: text[:10])
+def test_keys_spread_over_a_cluster(cluster, way, spelling):
+    limiter = way(Limiter("2/hour", TokenBucket("5/day"), name="{a}", store=cluster.url))
+    keys = ["", *map(spelling.format, range(299))]
+    assert all(map(limiter.allow, keys))
+    assert list(limiter.allow_many([key for key in keys for _ in range(2)])) == [True, False] * 300
+    assert min(cluster.sizes()) > 120
+    limiter.reset("")
+    limiter.settle(limiter.hit("", 2), 1)
+    assert limiter.peek("").remaining == 1
+    limiter.clear()
+    assert cluster.sizes() == [0, 0, 0]
+
+
+def test_a_site_wide_budget_keeps_a_limiter_on_one_node(cluster, way):
+    limiter = way(Limiter("1/hour", FixedWindow("50/hour", per_key=False), name="a", store=cluster.url))
+    assert list(limiter.allow_many(range(60))) == [True] * 50 + [False] * 10
+    assert sorted(cluster.sizes()) == [0, 0, 51]
+
+
+def test_a_cluster_through_clients_and_from_many_tasks(redis, cluster):
+    port = cluster.nodes[1].port
+    with redis.RedisCluster(HOST, port) as client:
+        stores = RedisStore(client), RedisStore(redis.asyncio.RedisCluster(HOST, port))
+    limiters = [Limiter("3/hour", name="a", store=pickle.loads(pickle.dumps(store))) for store in stores]
+
+    async def main():
+        return await asyncio.gather(*(each.aio.allow(key) for each in limiters * 2 for key in range(100)))
+
+    assert sum(asyncio.run(main())) == 300
+
+
+def test_a_cluster_taken_for_one_server_says_so(cluster):
+    with pytest.raises(StoreError, match="cluster=true"):
+        Limiter("1/hour", name="a", store=cluster.nodes[0].url).allow_many(range(9))
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_slot_moves_with_its_counts(cluster, way, width):
+    limiter = way(Limiter(*["5/hour"] * width, name="a", store=cluster.url))
+    assert limiter.hit().remaining == 4
+    source, target, third = sorted(cluster.nodes, key=lambda node: -node.client.dbsize())
+    first, *others = source.client.keys()
+    slot = cluster.tell(source, "KEYSLOT", first)
+
+    def finish():
+        for name in others:
+            source.client.migrate(HOST, target.port, name, 0, 5000)
+        for node in (target, source, third):
+            cluster.tell(node, "SETSLOT", slot, "NODE", target.id)
+
+    cluster.tell(target, "SETSLOT", slot, "IMPORTING", source.id)
+    cluster.tell(source, "SETSLOT", slot, "MIGRATING", target.id)
+    source.client.migrate(HOST, target.port, first, 0, 5000)
+    finishing = threading.Timer(0.3, finish)
+    finishing.start()
+    assert limiter.hit().remaining == 3  # by ASK, or after TRYAGAIN
+    finishing.join()
+    assert limiter.hit().remaining == 2  # by MOVED
+
+
+def replicated(primary, replica):
+    marker = f"{{b}}{primary.client.dbsize()}"  # a new key; in a cluster, on the first node
+    primary.client.set(marker, "")
+    eventually(lambda: replica.client.keys(marker))
+
+
+def test_a_cluster_fails_over():
+    with ExitStack() as stack:
+        cluster = Cluster(stack, replica=True)
+        limiter = Limiter("2/hour", name="a", store=cluster.url)
+        keys = range(30)
+        assert all(limiter.allow_many(keys))
+        replicated(cluster.nodes[0], cluster.nodes[3])
+        cluster.nodes[0].stop()
+        assert eventually(lambda: [limiter.peek(key).remaining for key in keys], despite=StoreError) == [1] * 30
+        assert list(asyncio.run(limiter.aio.allow_many([*keys] * 2))) == [True] * 30 + [False] * 30
+
+
+@pytest.mark.parametrize("cause", ["death", "demotion"])
+def test_sentinel_fails_over(redis, cause):
+    with ExitStack() as stack:
+        primary = stack.enter_context(Server("repl-diskless-sync-delay 0", password="sesame"))
+        replica = stack.enter_context(
+            Server(f"replicaof {HOST} {primary.port}", "masterauth sesame", password="sesame")
+        )
+        replicated(primary, replica)
+        watching = Server(
+            f"sentinel monitor limits {HOST} {primary.port} 1",
+            "sentinel auth-pass limits sesame",
+            "sentinel down-after-milliseconds limits 1000",
+            "sentinel failover-timeout limits 2000",
+            sentinel=True,
+        )
+        sentinel, dead = stack.enter_context(watching), stack.enter_context(Server(sentinel=True))
+        dead.stop()
+        managers = [each.Sentinel([(HOST, dead.port), (HOST, sentinel.port)]) for each in (redis, redis.asyncio)]
+        stores = [RedisStore(manager.master_for("limits", password="sesame"), timeout=5) for manager in managers]
+        one, other = (Limiter("4/hour", name="a", store=store) for store in stores)
+        runner = stack.enter_context(asyncio.Runner())
+        assert [one.allow(), runner.run(other.aio.allow())] == [True, True]
+        replicated(primary, replica)
+        if cause == "death":
+            primary.stop()
+        else:
+            tell = partial(sentinel.client.execute_command, "SENTINEL")
+            eventually(lambda: tell("FAILOVER", "limits"), despite=redis.ResponseError)
+            eventually(lambda: int(tell("GET-MASTER-ADDR-BY-NAME", "limits")[1]) == replica.port)
+            primary.client.replicaof(HOST, replica.port)
+        assert eventually(one.hit, despite=StoreError).remaining == 1
+        assert eventually(lambda: runner.run(other.aio.hit()), despite=StoreError).remaining == 0

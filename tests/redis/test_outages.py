@@ -1,0 +1,155 @@
+"""Servers that forget, restart, refuse, fall silent or lose replies."""
+
+import math
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from fastlimit import Limiter, RateLimitExceeded, RedisStore, StoreError, TokenBucket
+from tests.helpers import in_threads
+from tests.redis.servers import HOST, eventually
+
+TIMEOUT = 0.4
+
+
+def on(server, *policies, **options):
+    return Limiter(*policies, name="a", store=RedisStore(server.url, timeout=TIMEOUT, **options))
+
+
+@contextmanager
+def stopped(server):
+    server.stop()
+    yield
+    server.start()
+
+
+def test_a_lost_script_cache(server, way):
+    limiter = way(on(server, "2/minute"))
+    assert limiter.allow()
+    server.client.script_flush()
+    assert [limiter.allow(), limiter.allow()] == [True, False]
+
+
+def test_a_restart_between_calls_is_not_noticed(own_server, way):
+    limiter = way(on(own_server, "2/hour"))
+    assert limiter.allow()
+    own_server.client.save()
+    with stopped(own_server):
+        pass
+    assert [limiter.allow(), limiter.allow()] == [True, False]
+
+
+@pytest.mark.parametrize("ending", ["silence", "cut"])
+def test_a_lost_reply_is_charged_once(redis, server, relay, way, ending):
+    retrying = redis.Redis(*relay.address, retry=redis.retry.Retry(redis.backoff.NoBackoff(), 5))
+    limiter = way(Limiter("5/hour", name="a", store=RedisStore(retrying, timeout=TIMEOUT)))
+    limiter.peek()
+    relay.hold_replies()
+    if ending == "cut":
+        threading.Thread(target=lambda: relay.reply_held.wait() and relay.cut()).start()
+    with pytest.raises(StoreError, match="timed out" if ending == "silence" else "closed"):
+        limiter.allow()
+    relay.replies_pass.set()
+    assert eventually(lambda: limiter.hit("other", 3), despite=StoreError).remaining == 2  # not the late reply
+    assert limiter.peek().remaining == 4
+
+
+@pytest.mark.parametrize("connected", [False, True])
+@pytest.mark.parametrize("outage", [stopped, lambda server: server.frozen()], ids=["stopped", "silent"])
+def test_callers_do_not_each_wait_out_a_dead_server(own_server, way, caplog, outage, connected):
+    limiter = way(on(own_server, "5/hour", on_error="deny"))
+    if connected:
+        limiter.peek()
+    with outage(own_server):
+        start = time.monotonic()
+        assert not any(limiter.allow() for _ in range(20))
+        assert time.monotonic() - start < 2 * TIMEOUT
+    assert len(caplog.records) == 1
+    eventually(limiter.allow)
+
+
+def test_one_thread_tries_a_silent_server_again(own_server):
+    limiter = on(own_server, "5/hour", on_error="allow")
+
+    def waited():
+        start = time.monotonic()
+        limiter.allow()
+        return time.monotonic() - start > TIMEOUT * 0.9
+
+    with own_server.frozen():
+        assert waited()
+        time.sleep(2.1 * TIMEOUT)
+        assert sum(in_threads(*[waited] * 8)) == 1
+
+
+def test_raise_applies_to_every_verb(own_server, way):
+    limiter = way(on(own_server, "5/hour"))
+    decision = limiter.hit()
+    own_server.stop()
+    for verb, *arguments in [
+        ("peek",),
+        ("acquire",),
+        ("allow_many", [1]),
+        ("settle", decision, 0),
+        ("reset",),
+        ("clear",),
+    ]:
+        with pytest.raises(StoreError, match=f"Redis at {HOST}:{own_server.port}"):
+            getattr(limiter, verb)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("on_error", "expected"), [("allow", [True] * 3), ("deny", [False] * 3), ("local", [True, True, False])]
+)
+def test_what_each_fallback_answers(own_server, way, on_error, expected):
+    limiter = way(on(own_server, "2/hour", on_error=on_error))
+    earlier = limiter.hit()
+    own_server.stop()
+    decisions = [limiter.hit("a") for _ in range(3)]
+    assert list(map(bool, decisions)) == list(limiter.allow_many(["b"] * 3)) == expected
+    assert limiter.allow("a", 0)
+    assert limiter.hit("a", 3).retry_after == math.inf
+    for decision in (earlier, *decisions):
+        limiter.settle(decision, 0)
+    limiter.reset("b")
+    assert limiter.allow("a", 2) == limiter.allow("b", 2) == (on_error != "deny")
+    limiter.clear()
+    assert limiter.allow("a", 2) == (on_error != "deny")
+
+
+@pytest.mark.parametrize("on_error", ["allow", "local"])
+def test_a_fallbacks_decision_never_settles_on_the_server(own_server, way, on_error):
+    limiter = way(on(own_server, "5/hour", on_error=on_error))
+    limiter.allow(cost=4)
+    own_server.client.save()
+    with stopped(own_server):
+        uncounted = limiter.hit(cost=2)
+    eventually(lambda: limiter.peek().remaining == 1)
+    limiter.settle(uncounted, 0)
+    assert limiter.peek().remaining == 1
+
+
+def test_the_local_fallback_follows_updates_and_waits(own_server):
+    limiter = on(own_server, TokenBucket("1/hour"), on_error="local")
+    own_server.stop()
+    assert [limiter.allow(), limiter.allow()] == [True, False]
+    limiter.update(TokenBucket("1/50ms"))
+    assert limiter.acquire(timeout=5).policy == TokenBucket("1/50ms")
+
+
+def test_a_denied_waiter_sleeps_until_the_server_is_back(own_server, way):
+    limiter = way(on(own_server, "5/hour", on_error="deny"))
+    own_server.client.config_set("maxmemory", 1)
+    with pytest.raises(RateLimitExceeded):
+        limiter.acquire(timeout=0.5)
+    threading.Timer(0.5, own_server.client.config_set, ["maxmemory", 0]).start()
+    assert limiter.acquire(timeout=30).remaining == 4
+    assert own_server.calls("evalsha") < 8
+
+
+def test_a_replica_is_an_error(own_server, server, way):
+    own_server.client.replicaof(HOST, server.port)
+    with pytest.raises(StoreError, match="READONLY"):
+        way(on(own_server, "5/hour")).allow()

@@ -1,0 +1,99 @@
+"""Constructing a store: URLs, clients and bad input."""
+
+import pickle
+import traceback
+
+import pytest
+
+from fastlimit import Limiter, RedisStore, StoreError
+from tests.helpers import run_python
+from tests.redis.servers import HOST, Server
+
+
+def test_redis_py_is_imported_only_for_a_store():
+    message = run_python("""
+        import sys, fastlimit
+        assert "redis" not in sys.modules
+        sys.modules["redis"] = None
+        try:
+            fastlimit.RedisStore("redis://127.0.0.1")
+        except ImportError as error:
+            print(error)
+    """)
+    assert 'pip install ".[redis]"' in message
+
+
+def test_options_come_from_the_query(server):
+    limiter = Limiter("1/hour", name="a", store=f"{server.url}/3?prefix=shop&timeout=7.5&on_error=deny")
+    assert repr(limiter._store) == f"RedisStore(<{HOST}:{server.port}>, prefix='shop', timeout=7.5, on_error='deny')"
+    assert limiter.allow()
+    assert list(server.client.info("keyspace")) == ["db3"]
+
+
+def test_it_connects_on_first_use(server):
+    before = server.client.info("stats")["total_connections_received"]
+    limiter = Limiter("1/hour", name="a", store=server.url)
+    limiter.update("2/hour")
+    pickle.loads(pickle.dumps(limiter))
+    assert server.client.info("stats")["total_connections_received"] == before
+
+
+@pytest.mark.parametrize(
+    ("query", "options", "error", "cause"),
+    [
+        ("?on_eror=allow", {}, ValueError, "no option 'on_eror'"),
+        ("?socket_timeout=1", {}, ValueError, "no option 'socket_timeout'"),
+        ("?ssl_ca_certs=a.pem", {}, ValueError, "rediss://"),
+        ("?timeout=soon", {}, ValueError, "timeout"),
+        ("?cluster=1", {}, ValueError, "true or false"),
+        ("", {"on_error": "ignore"}, ValueError, "on_error"),
+        ("", {"timeout": 0}, ValueError, "timeout"),
+        ("", {"timeout": None}, TypeError, "timeout"),
+        ("", {"prefix": b"a"}, TypeError, "prefix"),
+        ("", {"prefix": "a{}"}, ValueError, "braces"),
+    ],
+)
+def test_a_bad_option_is_named(redis_url, query, options, error, cause):
+    with pytest.raises(error, match=cause):
+        RedisStore(redis_url + query, **options)
+
+
+def test_other_mistakes_are_named(redis, server):
+    with pytest.raises(TypeError, match="not ConnectionPool"):
+        RedisStore(server.client.connection_pool)
+    with pytest.raises(ValueError, match="master_for"):
+        RedisStore(redis.Sentinel([(HOST, server.port)]).slave_for("limits"))
+    with pytest.raises(ValueError, match="name="):
+        Limiter("1/s", store=server.url)
+    with pytest.raises(TypeError, match="stats"):
+        Limiter("1/s", name="a", store=server.url).stats()
+
+
+@pytest.mark.parametrize("flavour", ["sync", "asyncio"])
+def test_a_clients_settings_serve_both_ways(redis, way, flavour):
+    with Server(password="sesame") as server:
+        make_client = redis.Redis if flavour == "sync" else redis.asyncio.Redis
+        client = make_client(host=HOST, port=server.port, password="sesame", db=2, decode_responses=True)
+        limiter = Limiter("2/hour", name="a", store=RedisStore(client))
+        copy = pickle.loads(pickle.dumps(limiter))
+        assert [way(each).allow() for each in (limiter, copy, limiter)] == [True, True, False]
+        assert list(server.client.info("keyspace")) == ["db2"]
+
+
+@pytest.mark.parametrize("password", ["sesame/1", "sesame#1", "1?sesame=1", "1/sesame", "[sesame"])
+def test_a_malformed_url_keeps_its_password(redis, password):
+    with pytest.raises(ValueError, match="percent-encoded") as raised:
+        Limiter("1/s", name="a", store=f"redis://:{password}@{HOST}")
+    assert "sesame" not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize("setting", ["timeout 0", 'rename-command AUTH ""'], ids=["wrong", "quoted back"])
+def test_a_refused_password_is_shown_nowhere(way, caplog, setting):
+    password = "sesame"
+    with Server(setting) as server:
+        store = RedisStore(f"redis://:{password}@{HOST}:{server.port}")
+        with pytest.raises(StoreError, match=str(server.port)) as raised:
+            way(Limiter("1/s", name="a", store=store)).allow()
+        way(Limiter("1/s", name="a", store=f"redis://:{password}@{HOST}:{server.port}?on_error=deny")).allow()
+    assert "on_error='deny'" in caplog.text
+    assert password not in "".join([*traceback.format_exception(raised.value), caplog.text, repr(store)])
