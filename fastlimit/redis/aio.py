@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fastlimit._core import Batch, Decision
+from fastlimit.redis.era import Era, Request, Ticket, to_settle
 from fastlimit.redis.resp import Failure
 from fastlimit.redis.routing import Steps
-from fastlimit.redis.script import Era, Request, Ticket, to_settle
 
 if TYPE_CHECKING:
     from fastlimit.redis.ledger import RedisLedger

@@ -4,10 +4,7 @@ local bucket = { save_converted = save }
 routines[0], routines[1] = bucket, bucket
 
 local function price(rule, cost)
-  if cost ~= rule.priced then
-    rule.priced, rule.price, rule.price_part = cost, divide(muladd(cost, rule.period, 0), rule.count)
-  end
-  return rule.price, rule.price_part
+  return divide(muladd(cost, rule.period, 0), rule.count)
 end
 
 local function debt_with(rule, state, cost)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from fastlimit._core import FOREVER, Batch, Decision
 from fastlimit.policies import Policy
 from fastlimit.redis.aio import AsyncRedisLedger
+from fastlimit.redis.era import Era, Request, Ticket, to_settle
 from fastlimit.redis.fallback import Fallback
 from fastlimit.redis.loops import LoopWires
 from fastlimit.redis.names import Names
 from fastlimit.redis.resp import Failure, command
 from fastlimit.redis.routing import Router, Steps
-from fastlimit.redis.script import Era, Request, Ticket, to_settle
 from fastlimit.redis.threads import ThreadWires
 
 _KEYS_PER_CALL = 256  # of Redis's; the server does nothing else during a call

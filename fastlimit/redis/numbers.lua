@@ -3,24 +3,25 @@
 -- An integer is a plain number while it is small, and a Wide table of limbs otherwise. `+` and `-` take either
 -- kind; everything else goes through these functions, which cost next to nothing on plain numbers.
 
-local type, floor, pack, unpack, call = type, math.floor, struct.pack, struct.unpack, redis.call
+local floor, pack, unpack, call = math.floor, struct.pack, struct.unpack, redis.call
 
 local BILLION = 1e9
 local PLAIN = 3e15 -- three plain numbers add up exactly, and a month of nanoseconds is one
 local BASE, LIMBS = 2 ^ 24, 6 -- two's complement, least limb first
 local Wide = {}
+local wide = {} -- from each Wide integer to a double close to it; a look-up here is quicker than type()
 
 local function roughly(x)
-  return type(x) == "number" and x or x.roughly
+  return wide[x] or x
 end
 
 local function less(a, b)
   local gap = a - b
-  return (type(gap) == "number" and gap or gap.roughly) < 0
+  return (wide[gap] or gap) < 0
 end
 
 local function limbs_of(x)
-  if type(x) == "table" then return x end
+  if wide[x] then return x end
   local limbs = { 0, 0, 0, 0, 0, 0 }
   for i = 1, LIMBS do
     limbs[i] = x % BASE
@@ -31,13 +32,13 @@ end
 
 -- a * b + c
 local function muladd(a, b, c)
-  if type(a) == "number" and type(b) == "number" and type(c) == "number" then
+  if not (wide[a] or wide[b] or wide[c]) then
     local product = a * b
     local sum = product + c
     if -PLAIN < product and product < PLAIN and -PLAIN < sum and sum < PLAIN then return sum end
   end
   a, b, c = limbs_of(a), limbs_of(b), limbs_of(c)
-  local sum, carry = { 0, 0, 0, 0, 0, 0, roughly = 0 }, 0
+  local sum, carry = { 0, 0, 0, 0, 0, 0 }, 0
   for i = 1, LIMBS do
     carry = carry + c[i]
     for j = 1, i do carry = carry + a[j] * b[i + 1 - j] end
@@ -47,7 +48,7 @@ local function muladd(a, b, c)
   local value = sum[LIMBS] < BASE / 2 and 0 or -1
   for i = LIMBS, 1, -1 do value = value * BASE + sum[i] end
   if -PLAIN < value and value < PLAIN then return value end
-  sum.roughly = value
+  wide[sum] = value
   return setmetatable(sum, Wide)
 end
 
@@ -56,7 +57,7 @@ function Wide.__sub(a, b) return muladd(-1, b, a) end
 
 -- The quotient and remainder of a dividend that is not negative.
 local function divide(dividend, divisor)
-  if type(dividend) == "number" and type(divisor) == "number" then
+  if not (wide[dividend] or wide[divisor]) then
     local remainder = dividend % divisor
     return (dividend - remainder) / divisor, remainder
   end
@@ -76,7 +77,7 @@ local function join(billions, rest)
 end
 
 local function split(x)
-  if type(x) == "table" then return divide(x, BILLION) end
+  if wide[x] then return divide(x, BILLION) end
   local rest = x % BILLION
   return (x - rest) / BILLION, rest
 end

@@ -1,4 +1,4 @@
--- One call: any number of requests to one limiter, answered in order. script.py writes them and reads the answers.
+-- One call: any number of requests to one limiter, answered in order. era.py writes them and reads the answers.
 --
 -- KEYS has a key for each policy of each request. ARGV has the client's clock, the requests, and then the rules.
 
@@ -15,10 +15,11 @@ for i = 1, width do
     routine = routines[routine], leaks = routine == 1, segments = segments, limit = limit,
     span = join(span_s, span_ns), span_part = span_part, -- the time in which a bucket refills whole
     rate = rate, count = count, period = period, era = era, eras = eras,
+    state = { key = 0, text = 0, rate = 0, shared = 0, conversions = 0, due = 0, amount = 0 }, -- sized at once
   }
 end
 
-local answers, states, costs, waits = {}, {}, {}, {}
+local answers = {}
 
 local function decide(verb, first_key)
   local allowed, max_delay_s, max_delay_ns = true, nil, nil
@@ -33,14 +34,15 @@ local function decide(verb, first_key)
       local delay = state.due + (state.amount > 0 and 1 or 0)
       if less(join(max_delay_s, max_delay_ns), delay) and less(wait, delay) then wait = delay end
     end
-    states[i], costs[i], waits[i], allowed = state, cost, wait, allowed and wait == 0
+    rule.cost, rule.wait, allowed = cost, wait, allowed and wait == 0
   end
   for i = 1, width do
-    local rule, state, cost = rules[i], states[i], costs[i]
+    local rule = rules[i]
+    local state, cost = rule.state, rule.cost
     local charged = allowed and verb ~= PEEK and cost > 0
     if charged then rule.routine.charge(rule, state, cost) end
     if verb ~= ALLOW then
-      local wait_s, wait_ns = split(waits[i])
+      local wait_s, wait_ns = split(rule.wait)
       local due_s, due_ns = split(state.due)
       local mark = charged and rule.routine.mark(rule, state, cost) or string.rep("\0", HEAD_SIZE)
       answers[#answers + 1] = pack(">I8I4I8I4I8c51", wait_s, wait_ns, due_s, due_ns, state.amount, mark)

@@ -54,7 +54,8 @@ def _parse_many(data: bytes, start: int, count: int) -> tuple[list[Any], int]:
             replies.append(line)
         elif kind == b"-":
             text = line.decode(errors="replace")
-            replies.append(Failure(text.partition(" ")[0], text))
+            code = "READONLY" if "-READONLY " in text else text.partition(" ")[0]  # Redis 6 wraps a script's error
+            replies.append(Failure(code, text))
         else:
             raise ValueError("the reply is not in the Redis protocol")
     return replies, start

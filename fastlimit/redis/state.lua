@@ -14,11 +14,11 @@ local routines = {} -- by their numbers in policies.py; a limiter's script has o
 local clock_is_manual, client_s, client_ns = unpack(">BI8I4", ARGV[1])
 local server_time = call("TIME")
 local now_s, now_ns = server_time[1] + 0, server_time[2] * 1000
-local next_ms = now_s * 1000 + floor(now_ns / 1e6) + 1
+local server_ms = now_s * 1000 + now_ns / 1e6
 local shortest_life_ms = 0
 if clock_is_manual == 1 then now_s, now_ns, shortest_life_ms = client_s, client_ns, 3600000 end
 
--- Servers differ in how they would write a number that was passed to them.
+-- Rounds down. Servers differ in how they would write a number that was passed to them.
 local function digits(number)
   return string.format("%d", number)
 end
@@ -30,15 +30,15 @@ end
 
 -- A state is `shared` (1) once a second process has used it. From then on its `conversions` are counted, since one
 -- process cannot tell what another's did to its hits.
-local function decode(text, key)
-  if #text < HEAD_SIZE or string.byte(text) ~= FORMAT then
-    error({ err = "FORMAT a key holds a value that this release of fastlimit cannot read" })
+local function decode(text, state)
+  local format, era, written_s, written_ns, due_s, due_ns
+  if #text >= HEAD_SIZE then
+    format, era, written_s, written_ns, state.rate, state.shared, state.conversions, due_s, due_ns, state.amount =
+      unpack(HEAD, text)
   end
-  local _, era, written_s, written_ns, rate, shared, conversions, due_s, due_ns, amount = unpack(HEAD, text)
-  local due = join(due_s - now_s, due_ns - now_ns)
-  local state =
-    { key = key, text = text, rate = rate, shared = shared, conversions = conversions, due = due, amount = amount }
-  return state, era, written_s - now_s, written_ns - now_ns
+  if format ~= FORMAT then error("a key holds a value that this release of fastlimit cannot read", 0) end
+  state.due = join(due_s - now_s, due_ns - now_ns)
+  return era, written_s - now_s, written_ns - now_ns
 end
 
 local function encode(rule, state, due, amount)
@@ -48,10 +48,10 @@ end
 
 -- When the key may go, in Unix milliseconds.
 local function end_of_life(state)
-  local life = floor(roughly(state.due) / 1e6) + 2 -- covers a part of a nanosecond, and `roughly`
+  local life = roughly(state.due) / 1e6
   if life < shortest_life_ms then life = shortest_life_ms end
   if state.conversions > 0 then life = math.max(life, call("PTTL", state.key)) end -- for refunds to find
-  return digits(next_ms + life)
+  return digits(server_ms + life + 2) -- which covers all rounding
 end
 
 local function save(rule, state)
@@ -80,14 +80,15 @@ local function replay_updates(rule, state, era, written_s, written_ns, round_up)
   return changed, own
 end
 
+-- Each load fills the same table, the rule's own.
 local function load(rule, key)
-  local text = call("GETRANGE", key, "0", PAGE_END)
-  local state, changed, own
+  local state, text = rule.state, call("GETRANGE", key, "0", PAGE_END)
+  local changed, own
+  state.key, state.text = key, text
   if text == "" then
-    state = { key = key, text = text, rate = rule.rate, shared = 0, conversions = 0, due = 0, amount = 0 }
+    state.rate, state.shared, state.conversions, state.due, state.amount = rule.rate, 0, 0, 0, 0
   else
-    local era, written_s, written_ns
-    state, era, written_s, written_ns = decode(text, key)
+    local era, written_s, written_ns = decode(text, state)
     changed, own = replay_updates(rule, state, era, written_s, written_ns, true)
     if not own then state.shared = 1 end
   end
@@ -100,8 +101,10 @@ end
 
 -- A mark is a state that has taken one hit alone. It is nil if that hit can no longer be told from later ones.
 local function load_mark(rule, state, text)
-  local mark, era, written_s, written_ns = decode(text)
+  local mark = {}
+  local era, written_s, written_ns = decode(text, mark)
   if mark.conversions ~= state.conversions then return nil end
   local _, own = replay_updates(rule, mark, era, written_s, written_ns, false)
-  if own and not less(mark.due, 0) then return mark end
+  local never_updated = #rule.eras == ERA_SIZE -- then a forked child can refund its parent's hit
+  if (own or never_updated) and not less(mark.due, 0) then return mark end
 end

@@ -63,10 +63,10 @@ class RedisStore(Store):
     def _ledger(
         self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None, *, as_update: bool
     ) -> Ledger:
+        from fastlimit.redis.era import Era
         from fastlimit.redis.fallback import Fallback
         from fastlimit.redis.ledger import RedisLedger
         from fastlimit.redis.names import Names
-        from fastlimit.redis.script import Era
 
         assert name
         era = Era(policies, clock, as_update=as_update)

@@ -4,6 +4,7 @@ import os
 import socket
 import time
 import weakref
+from queue import SimpleQueue
 from typing import Any
 
 import redis
@@ -13,6 +14,7 @@ from fastlimit.redis.routing import Exchange, Result, Steps
 from fastlimit.redis.wires import Outcome, Pool, describe, new_connection, watch_for_input
 
 _READ_SIZE = 1 << 16
+_MAX_CONNECTIONS = 64  # to each server
 
 
 class _Wire:
@@ -24,10 +26,10 @@ class _Wire:
             connection._sock = None
         finally:
             connection.disconnect()
-        self.process, self.has_input = os.getpid(), watch_for_input(self.socket.fileno())
+        self.has_input = watch_for_input(self.socket.fileno())
 
     def is_usable(self) -> bool:
-        return self.process == os.getpid() and not self.has_input()
+        return not self.has_input()
 
     def exchange(self, step: Exchange) -> list[Any]:
         if self.socket.gettimeout() != step.timeout:
@@ -50,19 +52,32 @@ class ThreadWires:
     def __init__(self) -> None:
         self.pool = Pool[_Wire]()
         weakref.finalize(self, self.pool.close)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.pool.close()
+        turns = SimpleQueue[None]()  # a semaphore, but quicker
+        for _ in range(_MAX_CONNECTIONS):
+            turns.put(None)
+        self.turns, self.process = turns, os.getpid()
 
     def run(self, steps: Steps[Result]) -> Result:
-        outcome = None
-        while True:
-            try:
+        if self.process != os.getpid():
+            self._start_afresh()
+        turns, outcome = self.turns, None
+        turns.get()  # with no timeout: a crowd is not an outage, and in an outage those ahead soon give up
+        try:
+            while True:
                 step = steps.send(outcome)
-            except StopIteration as finished:
-                result: Result = finished.value
-                return result
-            if isinstance(step, Exchange):
-                outcome = self._exchange(step)
-            else:
-                time.sleep(step)
+                if isinstance(step, Exchange):
+                    outcome = self._exchange(step)
+                else:
+                    time.sleep(step)
+        except StopIteration as finished:
+            result: Result = finished.value
+            return result
+        finally:
+            turns.put(None)
 
     def _exchange(self, step: Exchange) -> Outcome:
         try:

@@ -5,7 +5,7 @@ routines[2] = window
 
 -- How far into a period of Unix time an instant is.
 local function phase(instant, period)
-  if now_s < 4e9 and type(period) == "number" and type(instant) == "number" then
+  if now_s < 4e9 and not (wide[period] or wide[instant]) then
     return (math.fmod(now_s * BILLION, period) + now_ns + instant) % period -- that product is an exact double
   end
   local _, remainder = divide(join(now_s, now_ns) + instant, period)
@@ -47,10 +47,14 @@ local function opened_under_shorter_period(rule, state)
 end
 
 function window.charge(rule, state, cost)
-  if state.due == 0 or state.rate ~= rule.rate and opened_under_shorter_period(rule, state) then extend(rule, state) end
   local amount = state.amount + roughly(cost)
   state.amount = amount < MAX_AMOUNT and amount or MAX_AMOUNT
-  save(rule, state)
+  if state.due == 0 or state.rate ~= rule.rate and opened_under_shorter_period(rule, state) then
+    extend(rule, state)
+    save(rule, state)
+  else
+    call("SETRANGE", state.key, "0", encode(rule, state, state.due, state.amount)) -- its expiry stands
+  end
 end
 
 function window.mark(rule, state)

@@ -1,11 +1,11 @@
 """What connections have in common, whether a thread or an event loop uses them.
 
 redis-py opens each one and logs in. Then the socket is taken from it, so that nothing can send a command twice.
-There are as many connections as concurrent exchanges, so a caller never waits for one.
 """
 
 import os
 import select
+import ssl
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -36,6 +36,8 @@ def watch_for_input(descriptor: int) -> Callable[[], object]:
 
 
 def describe(error: BaseException, server: Server) -> str:
+    if isinstance(error.__context__, ssl.SSLError):  # which redis-py 5 reduces to a number
+        error = error.__context__
     text = str(error) or type(error).__name__
     password = server.options.get("password")  # a server may quote the command that it refuses
     return text.replace(os.fsdecode(password), "...") if password else text

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import sys
 import time
 
 import pytest
@@ -131,7 +130,6 @@ def test_a_dropped_store_closes_its_connections(own_server, run):
     run(main())
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 def test_forked_workers_leave_the_parents_connections_alone(server):
     code = """
         import asyncio, os, sys

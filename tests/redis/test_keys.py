@@ -113,8 +113,10 @@ def test_a_decision_reads_little_of_a_long_log(server, clock):
     assert server.client.strlen(*server.client.keys()) < 2 * 5001 * 20 + 100
 
 
-def test_threads_share_the_limit(server):
-    limiter = Limiter("100/hour", name="a", store=RedisStore(server.url, timeout=20, on_error="allow"))
+def test_a_crowd_of_threads_is_not_an_outage(own_server):
+    limiter = Limiter("100/hour", name="a", store=RedisStore(own_server.url, timeout=20, on_error="allow"))
+    own_server.client.config_set("maxclients", 70)
+    own_server.client.client_pause(500)
     assert sum(in_threads(*[limiter.allow] * 500)) == 100
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from fastlimit import FixedWindow, Limiter, ManualClock, Rate, SlidingLog, SlidingWindow, TokenBucket
 from fastlimit.reference import ReferenceStore
-from tests.helpers import each_kind, go_to, play
+from tests.helpers import each_kind, go_to, play, run_python
 
 BILLION = 10**9
 
@@ -118,6 +118,36 @@ def test_a_refund_is_dropped_if_anothers_rate_may_have_paid_it(process, clock):
     play(fast, clock, (2, 1, False), (3, 10, True))
     slow.settle(first, 0)
     assert not slow.allow("key")
+
+
+def test_a_forked_child_is_another_process(redis_url):
+    code = """
+        import os, sys
+        from fastlimit import FixedWindow, Limiter, ManualClock
+
+        def in_child(job):
+            if not os.fork():
+                job()
+                os._exit(0)
+            assert os.wait()[1] == 0
+
+        def shorten_and_spend():
+            limiter.update(FixedWindow("5/50s", aligned=True))
+            limiter.peek()
+            clock.advance(50)
+            assert limiter.allow(cost=5)
+
+        clock = ManualClock()
+        limiter = Limiter(FixedWindow("5/100s", aligned=True), name="forked", store=sys.argv[1], clock=clock)
+        first, second = limiter.hit(), limiter.hit(cost=4)
+        in_child(lambda: limiter.settle(first, 0))
+        assert limiter.peek().remaining == 1
+        in_child(shorten_and_spend)
+        clock.advance(50)
+        limiter.settle(second, 0)
+        assert not limiter.allow()
+    """
+    run_python(code, redis_url)
 
 
 def test_a_refund_is_dropped_if_anothers_update_returned_the_hit(process, clock):

@@ -70,7 +70,7 @@ def test_callers_do_not_each_wait_out_a_dead_server(own_server, way, caplog, out
     eventually(limiter.allow)
 
 
-def test_one_thread_tries_a_silent_server_again(own_server):
+def test_threads_wait_once_for_a_silent_server_and_then_one_tries_it(own_server):
     limiter = on(own_server, "5/hour", on_error="allow")
 
     def waited():
@@ -79,7 +79,9 @@ def test_one_thread_tries_a_silent_server_again(own_server):
         return time.monotonic() - start > TIMEOUT * 0.9
 
     with own_server.frozen():
-        assert waited()
+        start = time.monotonic()
+        assert any(in_threads(*[waited] * 200))
+        assert time.monotonic() - start < 2 * TIMEOUT
         time.sleep(2.1 * TIMEOUT)
         assert sum(in_threads(*[waited] * 8)) == 1
 

@@ -5,7 +5,7 @@ import traceback
 
 import pytest
 
-from fastlimit import Limiter, RedisStore, StoreError
+from fastlimit import Limiter, RedisStore, StoreError, TokenBucket
 from tests.helpers import run_python
 from tests.redis.servers import HOST, Server
 
@@ -97,3 +97,16 @@ def test_a_refused_password_is_shown_nowhere(way, caplog, setting):
         way(Limiter("1/s", name="a", store=f"redis://:{password}@{HOST}:{server.port}?on_error=deny")).allow()
     assert "on_error='deny'" in caplog.text
     assert password not in "".join([*traceback.format_exception(raised.value), caplog.text, repr(store)])
+
+
+def test_the_documented_permissions_are_enough(own_server, way):
+    commands = ["eval", "evalsha", "time", "getrange", "set", "setrange", "pexpireat", "pttl", "unlink", "scan"]
+    own_server.client.execute_command("ACL SETUSER app on >sesame ~fastlimit:*", *(f"+{name}" for name in commands))
+    url = f"redis://app:sesame@{HOST}:{own_server.port}"
+    old, new = (way(Limiter("50/hour", TokenBucket(rate), name="a", store=url)) for rate in ("50/hour", "60/hour"))
+    decisions = [old.hit() for _ in range(40)]
+    old.settle(decisions[0], 0)
+    assert new.hit().remaining == 10
+    new.reset("other")
+    new.clear()
+    assert not own_server.client.dbsize()
