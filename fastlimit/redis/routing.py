@@ -142,7 +142,7 @@ class Router:
         service, guides = self.settings.service, self.guides
         question = (b"SENTINEL", b"GET-MASTER-ADDR-BY-NAME", service.encode()) if service else (b"CLUSTER", b"SLOTS")
         self.next_search = monotonic() + self.timeout  # while one caller searches, the rest go on
-        asked = random.sample(guides, min(len(guides), _GUIDES_ASKED))
+        asked = sorted(guides, key=lambda guide: (guide in self.resting, random.random()))[:_GUIDES_ASKED]
         for guide in asked:
             (reply,) = yield from self._exchange(guide, (command(*question),), self.timeout / len(asked))
             if reply and not isinstance(reply, Failure):

@@ -73,17 +73,15 @@ def test_callers_do_not_each_wait_out_a_dead_server(own_server, way, caplog, out
 def test_threads_wait_once_for_a_silent_server_and_then_one_tries_it(own_server):
     limiter = on(own_server, "5/hour", on_error="allow")
 
-    def waited():
+    def timeouts_waited():
         start = time.monotonic()
         limiter.allow()
-        return time.monotonic() - start > TIMEOUT * 0.9
+        return int((time.monotonic() - start) / (TIMEOUT * 0.99))
 
     with own_server.frozen():
-        start = time.monotonic()
-        assert any(in_threads(*[waited] * 200))
-        assert time.monotonic() - start < 2 * TIMEOUT
+        assert max(in_threads(*[timeouts_waited] * 140)) == 1
         time.sleep(2.1 * TIMEOUT)
-        assert sum(in_threads(*[waited] * 8)) == 1
+        assert sum(in_threads(*[timeouts_waited] * 8)) == 1
 
 
 def test_raise_applies_to_every_verb(own_server, way):
