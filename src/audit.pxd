@@ -4,14 +4,13 @@ from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memcmp
 
 cimport arena
-cimport bucket
 cimport census
 cimport counter
 cimport hitlog
 from arithmetic cimport MAX_AMOUNT, SECOND
 from atomics cimport load
 from hitlog cimport Log, Ring
-from layout cimport CACHE_LINE, Region, Shard, Slot, Table, cells, rules_of, shard_at, slot_at
+from layout cimport CACHE_LINE, Region, Shard, Slot, Table, cells, heap_start, rules_of, shard_at, slot_at
 from rules cimport Rule
 
 
@@ -26,8 +25,7 @@ cdef inline bint rules_are_sound(const Table* table, const Rule* stored, const R
         rule.count, rule.period, rule.limit = stored[policy].count, stored[policy].period, stored[policy].limit
         if not 0 < rule.period <= 366 * 86_400 * SECOND or max(rule.count, rule.limit) > MAX_AMOUNT:
             return False
-        if counter.is_bucket(&rule) and rule.count:
-            bucket.prepare(&rule)
+        counter.prepare(&rule)
         if memcmp(&rule, &stored[policy], sizeof(Rule)) != 0:
             return False
     return True
@@ -65,15 +63,17 @@ cdef inline bint shard_is_sound(const Table* table, const Shard* shard, const Ru
         return False
     if not rules_are_sound(table, rules_of(table, region.version), expected):
         return False
-    if not sizeof(Region) + shard.capacity * table.stride == region.heap_start <= region.heap_top <= region.bytes:
+    if shard.padded and not table.lock_free:
+        return False
+    if not heap_start(table, shard.capacity, shard.padded) == region.heap_start <= region.heap_top <= region.bytes:
         return False
     if region.heap_top % sizeof(hitlog.Entry):
         return False
     for index in range(shard.capacity):
-        slot = slot_at(table, shard, index)
+        slot = slot_at(shard, index)
         keys += slot.fingerprint != 0
         for policy in range(table.width if slot.fingerprint else 0):
-            if census.is_log(table, shard, policy) and not log_is_sound(shard, <Log*>&cells(slot)[policy]):
+            if census.is_log(table, shard, policy) and not log_is_sound(shard, <Log*>&cells(shard, slot)[policy]):
                 return False
     return keys <= region.keys <= region.max_keys < shard.capacity
 

@@ -9,7 +9,7 @@ from libc.string cimport memcpy
 cimport amend
 cimport batches
 cimport census
-cimport decide
+cimport general
 cimport layout
 cimport locks
 cimport renumber
@@ -17,10 +17,10 @@ cimport visit as visits
 from arithmetic cimport excess
 from atomics cimport Pair, load, swap, unlikely
 from census cimport Load
-from decide cimport ALLOWED, UNDECIDED, Outcome, Request, Verdict
 from fingerprint cimport Secrets
 from layout cimport MAX_POLICIES, MAX_SHARDS, Header, Shard, Table
 from locks cimport Caller
+from outcomes cimport ALLOWED, UNDECIDED, Outcome, Request, Verdict
 from rebuild cimport DONE
 from rules cimport LOG, Rule
 from visit cimport Visit
@@ -75,7 +75,8 @@ cdef class TableLedger:
     cdef int set_size(self, uint64_t max_bytes, uint64_t overhead) except -1:
         cdef Table* table = &self.table
         table.shards = count_shards(max_bytes, table.width)
-        table.budget = excess(max_bytes, overhead + layout.header_bytes(table.width, table.shards))
+        table.warm = max_bytes // 128
+        table.budget = excess(max_bytes, table.warm + overhead + layout.header_bytes(table.width, table.shards))
         cdef Load one_key = Load(1, table.width * census.MIN_RING_BYTES if table.has_logs else 0)
         if not census.plan(table, Load(0, 0), one_key, table.budget // (table.shards + 2)).bytes:
             raise ValueError(f"max_bytes={max_bytes} is too small for a key with {table.width} policies")
@@ -84,7 +85,8 @@ cdef class TableLedger:
     cdef void set_header(self, void* memory) noexcept:
         cdef Table* table = &self.table
         table.header = <Header*>memory
-        table.rules = <Rule*>(table.header + 1)
+        table.rules[0] = <Rule*>(table.header + 1)
+        table.rules[1] = table.rules[0] + table.width
         table.views = <Pair*>layout.address(table, layout.views_offset(table.width))
         table.locks = <uint64_t*>layout.address(table, layout.locks_offset(table.width, table.shards))
 
@@ -92,7 +94,7 @@ cdef class TableLedger:
         """Make zeroed memory an empty table."""
         cdef bytes secrets = os.urandom(sizeof(Secrets))
         memcpy(&self.table.header.secrets, <char*>secrets, sizeof(Secrets))
-        return self.read_rules(self.era.policies, self.table.rules)
+        return self.read_rules(self.era.policies, self.table.rules[0])
 
     cdef int read_rules(self, tuple policies, Rule* rules) except -1:
         cdef uint64_t index
@@ -119,9 +121,9 @@ cdef class TableLedger:
         return 0
 
     @cython.final
-    cdef int decide_locked(self, const Request* request, Outcome* outcome, bint patient) except -1:
+    cdef int decide(self, Request request, Outcome* outcome, bint patient) except -1:
         cdef Caller caller = self.caller(patient, True)
-        cdef Verdict verdict = decide.locked(&self.table, request, outcome, &caller)
+        cdef Verdict verdict = general.decide(&self.table, request, outcome, &caller)
         if unlikely(verdict == UNDECIDED or caller.overflowed):
             self.conclude(verdict != UNDECIDED, &caller)
         return verdict == ALLOWED
@@ -141,12 +143,12 @@ cdef class TableLedger:
         return era
 
     @cython.final
-    cdef Era latest_era(self):
-        """Adopt the table's numbers, which another thread or process may have updated."""
+    cdef Era latest_era(self, tuple likely=None):
+        """Adopt the table's numbers, which any thread or process may have updated, `likely` to these policies."""
         cdef Era era = self.known_era()
         if era.version == load(&self.table.header.version):
             return era
-        cdef Era latest = self.read_era(era.policies)
+        cdef Era latest = self.read_era(likely or era.policies)
         with cython.critical_section(self):
             era = self.era  # held, so that nothing is freed, and no Python code runs, in this section
             if era.version < latest.version:
@@ -189,7 +191,7 @@ cdef class TableLedger:
         cdef uint64_t key = fingerprint_of(&self.table.header.secrets, decision._key)
         read_costs(costs, real, self.table.width)
         while True:
-            self.conclude(visits.enter(&self.table, &visit, key, &caller), &caller)
+            self.conclude(visits.enter(&self.table, &visit, key, 0, &caller), &caller)
             if visit.version == era.version:
                 break
             visits.leave(&self.table, &visit)
@@ -205,7 +207,7 @@ cdef class TableLedger:
         cdef Caller caller = self.caller(patient, True)
         cdef Visit visit
         cdef uint64_t fingerprint = fingerprint_of(&self.table.header.secrets, key)
-        self.conclude(visits.enter(&self.table, &visit, fingerprint, &caller), &caller)
+        self.conclude(visits.enter(&self.table, &visit, fingerprint, 0, &caller), &caller)
         amend.reset(&self.table, &visit)
         visits.leave(&self.table, &visit)
 
@@ -223,7 +225,7 @@ cdef class TableLedger:
         with nogil:
             finished = renumber.announce(&self.table, rules, &caller)
         self.conclude(finished, &caller)
-        self.latest_era()
+        self.latest_era(policies)
         with nogil:
             finished = renumber.convert_all(&self.table, &caller)
         self.conclude(finished, &caller)

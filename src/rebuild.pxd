@@ -15,7 +15,10 @@ from arithmetic cimport NEVER, SECOND, excess
 from atomics cimport load_pair, store
 from census cimport Census, Load, Plan
 from hitlog cimport Log, Ring
-from layout cimport LIVE, Region, Shard, Slot, Table, cells, freeze, pack, probe, publish, slot_at, tag_of, unpack
+from layout cimport (
+    LIVE, Region, Shard, Slot, Table, cells, freeze, heap_start, new_shard, pack, probe, publish, slot_at, tag_of,
+    unpack,
+)
 from locks cimport Caller
 
 
@@ -45,7 +48,8 @@ cdef inline Status make_room(
 
 cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t version, uint64_t now) noexcept nogil:
     """Needs the arena lock too."""
-    arena.recount(table)
+    if table.has_logs:  # its allowance depends on the counts, which a holder of this lock may have died before making
+        arena.recount(table)
     cdef uint64_t allowance = arena.allowance(table, shard), cutoff = lingering(table, now)
     cdef Census found = census.take(table, shard, NEVER, cutoff, now)
     cdef Plan plan = census.plan(table, found.kept, extra, allowance)
@@ -54,7 +58,7 @@ cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t vers
         found = census.take(table, shard, NEVER, cutoff, now)
         plan = census.plan(table, found.kept, extra, allowance)
     if not found.kept.keys + extra.keys:
-        replace(table, shard, Shard(shard.index, NULL, 0, 0))
+        replace(table, shard, new_shard(table, shard.index, NULL, 0, 0, False))
         return DONE
 
     cdef Region* region = arena.allocate(table, plan.bytes) if plan.bytes else NULL
@@ -69,11 +73,13 @@ cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t vers
         return FULL
 
     table.header.generations += 1
-    cdef Shard fresh = Shard(shard.index, region, plan.capacity, table.header.generations % LIVE)
-    cdef uint64_t heap_start = sizeof(Region) + plan.capacity * table.stride
-    memset(region, 0, heap_start)
+    cdef uint64_t generation = table.header.generations % LIVE
+    cdef uint64_t slots_end = heap_start(table, plan.capacity, plan.padded)
+    cdef Shard fresh = new_shard(table, shard.index, region, plan.capacity, generation, plan.padded)
+    memset(region, 0, slots_end)
     region.bytes, region.max_keys, region.version = plan.bytes, plan.max_keys, version
-    region.heap_start = region.heap_top = heap_start
+    region.heap_start = region.heap_top = slots_end
+    region.latest = now
     schedule(region, found.room_at, now)
     copy_keys(table, shard, &fresh, cutoff, now)
     replace(table, shard, fresh)
@@ -98,22 +104,22 @@ cdef inline void copy_keys(Table* table, const Shard* old, Shard* new, uint64_t 
     cdef Log* log
     cdef Ring ring
     for index in range(old.capacity):
-        source = slot_at(table, old, index)
+        source = slot_at(old, index)
         if not source.fingerprint or census.condemn(table, old, source, cutoff):
             continue
-        freeze(table, source)
-        target = probe(table, new, source.fingerprint, 0)
+        freeze(table, old, source)
+        target = probe(new, source.fingerprint, 0)
         target.fingerprint = source.fingerprint
         new.region.keys += 1
         for policy in range(table.width):
             if census.is_log(table, old, policy):
-                log = <Log*>&cells(source)[policy]
+                log = <Log*>&cells(old, source)[policy]
                 ring = hitlog.view_at(log, <char*>old.region, now)
                 order = hitlog.snug_order(log, &ring)
-                log = <Log*>&cells(target)[policy]
+                log = <Log*>&cells(new, target)[policy]
                 hitlog.move(log, &ring, <char*>new.region, take_heap(new.region, order), order)
             else:
-                cells(target)[policy] = pack(unpack(load_pair(&cells(source)[policy])), tag)
+                cells(new, target)[policy] = pack(unpack(load_pair(&cells(old, source)[policy])), tag)
 
 
 cdef inline void replace(Table* table, Shard* shard, Shard fresh) noexcept nogil:
@@ -131,8 +137,8 @@ cdef inline Status empty(Table* table, Shard* shard, Caller* caller) noexcept no
     if not locks.acquire(table, &table.header.arena_lock, caller):
         return STALLED
     for index in range(shard.capacity):
-        if slot_at(table, shard, index).fingerprint:
-            freeze(table, slot_at(table, shard, index))
-    replace(table, shard, Shard(shard.index, NULL, 0, 0))
+        if slot_at(shard, index).fingerprint:
+            freeze(table, shard, slot_at(shard, index))
+    replace(table, shard, new_shard(table, shard.index, NULL, 0, 0, False))
     locks.release(&table.header.arena_lock)
     return DONE
