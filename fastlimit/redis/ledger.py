@@ -1,0 +1,123 @@
+"""One limiter's verbs on Redis. Each is written once, as steps that a thread or an event loop runs."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from fastlimit._core import FOREVER, Batch, Decision
+from fastlimit.policies import Policy
+from fastlimit.redis.aio import AsyncRedisLedger
+from fastlimit.redis.era import Era, Request, Ticket, to_settle
+from fastlimit.redis.fallback import Fallback
+from fastlimit.redis.loops import LoopWires
+from fastlimit.redis.names import Names
+from fastlimit.redis.resp import Failure, command
+from fastlimit.redis.routing import Router, Steps
+from fastlimit.redis.threads import ThreadWires
+
+_KEYS_PER_CALL = 256  # of Redis's; the server does nothing else during a call
+_SCAN_STEP = b"1000"
+
+
+class RedisLedger:
+    def __init__(
+        self, era: Era, names: Names, router: Router, threads: ThreadWires, loops: LoopWires, fallback: Fallback
+    ) -> None:
+        self.era, self.names, self.router, self.fallback = era, names, router, fallback
+        self.threads, self.loops = threads, loops
+        self.requests_per_call = _KEYS_PER_CALL // len(era.policies)
+
+    @property
+    def policies(self) -> tuple[Policy, ...]:
+        return self.era.policies
+
+    @property
+    def aio(self) -> AsyncRedisLedger:
+        return AsyncRedisLedger(self)
+
+    def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int) -> Decision:
+        era, names = self.era, self.names.of(key)
+        (answer,) = self.threads.run(self.ask(era, [era.to_decide(names, costs, consume, max_delay_ns)]))
+        if isinstance(answer, Failure):
+            return self.fallback.decide(answer, era.policies, key, costs, consume, max_delay_ns)
+        return era.decision(Ticket(names, costs, answer), consume)
+
+    def allow_many(self, batch: Batch) -> None:
+        self.threads.run(self.allowing(batch))
+
+    def settle(self, decision: Decision, costs: tuple[int, ...]) -> None:
+        if request := self.begin_settling(decision, costs):
+            self.check(*self.threads.run(self.ask(self.era, [request])))
+
+    def reset(self, key: bytes) -> None:
+        self.threads.run(self.resetting(key))
+
+    def clear(self) -> None:
+        self.threads.run(self.clearing())
+
+    def update(self, policies: tuple[Policy, ...]) -> None:
+        self.era = Era(policies, self.era.clock, as_update=True, after=self.era)
+        if self.fallback.local:
+            self.fallback.local.update(*policies)
+
+    def stats(self) -> tuple[int, int, int]:
+        raise TypeError("stats() is for MemoryStore and SharedStore; for a RedisStore, see the server's INFO")
+
+    def ask(self, era: Era, requests: Sequence[Request]) -> Steps[list[bytes | Failure]]:
+        """With one script call for each slot, which keeps in order any requests that share a key."""
+        if not self.router.is_cluster:
+            return era.answers(requests, (yield from self.router.send(0, era.command(requests))))
+        slots = [self.router.slot(request.names[0]) for request in requests]
+        shares = defaultdict(list)
+        for slot, request in zip(slots, requests, strict=True):
+            shares[slot].append(request)
+        replies = yield from self.router.send_all([(slot, era.command(share)) for slot, share in shares.items()])
+        answers = {slot: iter(era.answers(shares[slot], reply)) for slot, reply in zip(shares, replies, strict=True)}
+        return [next(answers[slot]) for slot in slots]
+
+    def check(self, reply: object) -> None:
+        if isinstance(reply, Failure):
+            self.fallback.report(reply)
+
+    def begin_settling(self, decision: Decision, costs: tuple[int, ...]) -> Request | None:
+        """A hit is settled where it was counted. Returns what is left for Redis to do."""
+        ticket = decision._ticket
+        if isinstance(ticket, Ticket):
+            return None if costs == ticket.costs else to_settle(ticket, costs)
+        if self.fallback.local:
+            self.fallback.local.settle(ticket, costs)
+        return None
+
+    def allowing(self, batch: Batch) -> Steps[None]:
+        hits, names_of, flags = batch.requests(), self.names.of, batch.answers
+        for start in range(0, len(hits), self.requests_per_call):
+            era, chunk = self.era, hits[start : start + self.requests_per_call]
+            answers = yield from self.ask(era, [era.to_allow(names_of(key), costs) for key, costs in chunk])
+            for index, answer in enumerate(answers, start):
+                if isinstance(answer, Failure):
+                    flags[index] = self.fallback.decide(answer, era.policies, *hits[index], True, FOREVER).allowed
+                else:
+                    flags[index] = answer == b"\1"
+            if isinstance(answers[0], Failure):
+                yield 0.0  # there may have been no round trip in which an event loop could run
+
+    def resetting(self, key: bytes) -> Steps[None]:
+        if self.fallback.local:
+            self.fallback.local.reset(key)
+        if names := self.names.owned_by(key):
+            self.check((yield from self.router.send(self.router.slot(names[0]), command(b"UNLINK", *names))))
+
+    def clearing(self) -> Steps[None]:
+        if self.fallback.local:
+            self.fallback.local.clear()
+        for slot in (yield from self.router.one_slot_per_server()):
+            cursor = None
+            while cursor != b"0":
+                scan = command(b"SCAN", cursor or b"0", b"MATCH", self.names.pattern, b"COUNT", _SCAN_STEP)
+                page = yield from self.router.send(slot, scan)
+                if isinstance(page, Failure):
+                    self.fallback.report(page)
+                    break
+                cursor, names = page
+                unlinks = [(self.router.slot(name), command(b"UNLINK", name)) for name in names]
+                for reply in (yield from self.router.send_all(unlinks)):
+                    self.check(reply)
