@@ -9,6 +9,7 @@ from benchmarks import contenders
 from benchmarks.contenders import HOUR, PLENTY, allow, user_keys
 from benchmarks.workloads import Targets, traffic, two_against_one
 from fastlimit import Limiter, Rate, SharedStore, TokenBucket
+from tests.redis.servers import Server
 
 FORK = multiprocessing.get_context("fork")
 
@@ -28,15 +29,18 @@ def test_two_processes(record, make, hot, keys, target):
     record(f"Two processes on {keys}", scaling[2], {"one process": scaling[1]}, target=target)
 
 
-def test_beside_other_ways_to_share(race, make, redis_url):
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # limits leaves its connection open
+@pytest.mark.parametrize("peer", ["pyrate-limiter's multiprocess bucket", "limits on Redis"])
+def test_beside_other_ways_to_share(race, make, peer):
     from pyrate_limiter import Duration, MultiprocessBucket
     from pyrate_limiter import Rate as PyrateRate
 
     keys = traffic(user_keys(1000))
     bucket = MultiprocessBucket.init([PyrateRate(PLENTY, Duration.HOUR)])
-    peers = {
-        "pyrate-limiter, multiprocess": partial(contenders.pyrate_limiter(PLENTY, bucket), keys[:200]),
-        "limits, on Redis": partial(contenders.limits(PLENTY, redis_url), keys[:1000]),
-    }
     ours = partial(allow(make(TokenBucket(Rate(PLENTY, HOUR)))), keys)
-    race("`allow`, beside other ways to share", ours, peers, rounds=5)
+    with Server() as server:
+        if peer == "limits on Redis":
+            theirs = partial(contenders.limits(PLENTY, server.url), keys[:1000])
+        else:
+            theirs = partial(contenders.pyrate_limiter(PLENTY, bucket), keys[:200])
+        race(f"`allow`, beside {peer}", ours, {peer.split()[0].removesuffix("'s"): theirs}, rounds=5)

@@ -210,7 +210,7 @@ class _Ledger:
             return _describe(min(accounts, key=_remaining), 0, max(delays), ticket)
 
     def allow_many(self, batch: Batch) -> None:
-        for index, (key, costs) in enumerate(batch.requests()):
+        for index, (key, costs) in enumerate(batch.requests(0, len(batch.answers))):
             batch.answers[index] = self.decide(key, costs, True, FOREVER).allowed
 
     def settle(self, decision: Decision, costs: tuple[int, ...]) -> None:

@@ -31,7 +31,7 @@ class PythonLedger(Protocol):
         """Answer with `make_decision`. A leaky bucket whose delay is over `max_delay_ns` refuses for that long."""
 
     def allow_many(self, batch: Batch, /) -> None:
-        """Decide `batch.requests()` in order, into `batch.answers`."""
+        """Decide `batch.requests` in order, into `batch.answers`."""
 
     def settle(self, decision: Decision, costs: tuple[int, ...], /) -> None:
         """Called at most once for each admitted hit. `decision._ticket` is what `decide` left there."""

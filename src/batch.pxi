@@ -123,9 +123,13 @@ cdef class Batch:
                 fingerprints[index] = fingerprint_of(secrets, self.keys.items[index])
         return 0
 
-    def requests(self) -> list:
-        """(key, costs) pairs, for ledgers written in Python."""
+    def requests(self, Py_ssize_t start, Py_ssize_t count) -> list:
+        """Up to `count` (key, costs) pairs, for ledgers written in Python. The first slice checks every key."""
+        cdef Py_ssize_t index
+        for key in self.keys.items if start == 0 and self.keys.items else ():
+            if not isinstance(key, (str, bytes)):
+                key_bytes(key)
         return [
             (key_bytes(self.keys.item(index)), cost_tuple(self.work.costs + index * self.work.row_step, self.width))
-            for index in range(self.keys.size)
+            for index in range(self.keys.size)[start:][:count]
         ]

@@ -88,13 +88,14 @@ class RedisLedger:
         return None
 
     def allowing(self, batch: Batch) -> Steps[None]:
-        hits, names_of, flags = batch.requests(), self.names.of, batch.answers
-        for start in range(0, len(hits), self.requests_per_call):
-            era, chunk = self.era, hits[start : start + self.requests_per_call]
+        names_of, flags = self.names.of, batch.answers
+        for start in range(0, len(flags), self.requests_per_call):
+            era, chunk = self.era, batch.requests(start, self.requests_per_call)
             answers = yield from self.ask(era, [era.to_allow(names_of(key), costs) for key, costs in chunk])
             for index, answer in enumerate(answers, start):
                 if isinstance(answer, Failure):
-                    flags[index] = self.fallback.decide(answer, era.policies, *hits[index], True, FOREVER).allowed
+                    key, costs = chunk[index - start]
+                    flags[index] = self.fallback.decide(answer, era.policies, key, costs, True, FOREVER).allowed
                 else:
                     flags[index] = answer == b"\1"
             if isinstance(answers[0], Failure):

@@ -154,7 +154,7 @@ def test_batch_costs_are_one_for_all_or_one_per_key(make):
         ({"a"}, 1, TypeError, "not set"),
         (iter("abc"), 1, TypeError, "sequence"),
         (None, 1, TypeError, "not NoneType"),
-        (["a", None], 1, TypeError, "not NoneType"),
+        (["a"] * 10_000 + [None], 1, TypeError, "not NoneType"),
         (np.ones(2), 1, TypeError, "not float64"),
         (np.ones((2, 2), int), 1, TypeError, "one dimension"),
         (np.int64(1), 1, TypeError, "one dimension"),
