@@ -7,8 +7,10 @@ cimport hitlog
 from arithmetic cimport NEVER, muldiv_down, round_up
 from atomics cimport Pair, load_pair
 from hitlog cimport Log, Ring
-from layout cimport CACHE_LINE, Region, Shard, Slot, Table, cells, freeze, heap_start, serves, slot_at, unpack
-from rules cimport LOG
+from layout cimport (
+    CACHE_LINE, Region, Shard, Slot, Table, cells, freeze, heap_start, rules_of, serves, slot_at, unpack,
+)
+from rules cimport LOG, Rule
 
 
 cdef enum:
@@ -28,6 +30,12 @@ cdef enum:
 cdef struct Load:
     uint64_t keys
     uint64_t heap  # bytes of rings
+
+
+cdef struct Terms:  # of a rebuild
+    uint64_t now
+    uint64_t cutoff  # keys idle by then are dropped
+    bint roomy
 
 
 cdef struct Census:
@@ -71,12 +79,11 @@ cdef inline bint condemn(const Table* table, const Shard* shard, Slot* slot, uin
     return idle_at(table, shard, slot) <= cutoff
 
 
-cdef inline Census take(
-    const Table* table, const Shard* shard, uint64_t slots, uint64_t cutoff, uint64_t now
-) noexcept nogil:
+cdef inline Census take(const Table* table, const Shard* shard, uint64_t slots, Terms terms) noexcept nogil:
     """Count the first `slots` slots, which are a random sample."""
     cdef Census census = Census(Load(0, 0), Load(0, 0), NEVER)
-    cdef uint64_t index, policy
+    cdef const Rule* rules = rules_of(table, shard.region.version if shard.region else 0)
+    cdef uint64_t index, policy, order
     cdef bint kept
     cdef Slot* slot
     cdef Log* log
@@ -85,7 +92,7 @@ cdef inline Census take(
         slot = slot_at(shard, index)
         if not slot.fingerprint:
             continue
-        kept = not condemn(table, shard, slot, cutoff)
+        kept = not condemn(table, shard, slot, terms.cutoff)
         if kept and census.kept.keys < SAMPLE_KEYS:
             census.room_at = min(census.room_at, idle_at(table, shard, slot))
         census.found.keys += 1
@@ -95,10 +102,11 @@ cdef inline Census take(
                 log = <Log*>&cells(shard, slot)[policy]
                 census.found.heap += hitlog.ring_bytes(hitlog.order(log))
                 if kept:
-                    ring = hitlog.view_at(log, <char*>shard.region, now)
-                    census.kept.heap += hitlog.ring_bytes(hitlog.snug_order(log, &ring))
+                    ring = hitlog.view_at(log, <char*>shard.region, terms.now)
+                    order = hitlog.order_for_copy(&rules[policy], log, &ring, terms.roomy)
+                    census.kept.heap += hitlog.ring_bytes(order)
     if not census.kept.keys:
-        census.room_at = now
+        census.room_at = terms.now
     return census
 
 
@@ -119,7 +127,7 @@ cdef inline Plan plan(const Table* table, Load kept, Load extra, uint64_t allowa
     cdef uint64_t keys = kept.keys + extra.keys, heap = kept.heap + extra.heap
     cdef uint64_t small = SMALL_KEYS, fewest = MIN_KEYS - 1
     cdef uint64_t more_keys = max(keys * 2 // 5, min(keys, small), heap // HEAP_PER_KEY, fewest)
-    cdef uint64_t more_heap = max(2 * heap, more_keys * MIN_RING_BYTES) if heap else 0
+    cdef uint64_t more_heap = max(heap // 4, more_keys * MIN_RING_BYTES) if heap else 0
     cdef bint padded = table.lock_free and table.parallel and MIN_KEYS < keys <= PADDED_KEYS
     cdef uint64_t spare_slots = min((3 if padded else 6) * keys, <uint64_t>SPARE_SLOTS)
     if extra.keys:

@@ -32,6 +32,7 @@ cdef struct Ring:  # a Log as it stands at some instant, with its entries at han
 
 cdef enum:
     MIN_ORDER = 2  # log2 of a new ring's capacity
+    LEAP_ORDER = 5
     MAX_ORDER = 30  # of one that may still grow, so that indices fit 32 bits
 
 
@@ -169,12 +170,20 @@ cdef inline void forget(Log* log) noexcept nogil:
     store32(&log.passed, log.newest)
 
 
-cdef inline uint64_t snug_order(const Log* log, const Ring* ring) noexcept nogil:
-    """The order for a copy: no larger than now, and with as much room again as it holds."""
-    cdef uint64_t snug = MIN_ORDER
-    while snug < order(log) and 1ULL << snug < 2ULL * (length(ring) + 1):
-        snug += 1
-    return snug
+cdef inline uint64_t order_for_copy(const Rule* rule, const Log* log, const Ring* ring, bint roomy) noexcept nogil:
+    """Twice what the ring holds, but no more than it has.
+
+    With memory to spare, a long ring that is filling up leaps ahead instead: each copy is made on fresh pages,
+    which cost more than all else that a log does.
+    """
+    cdef uint64_t most = order(log), entries = 2 * (length(ring) + 1ULL), wanted = MIN_ORDER
+    if roomy and LEAP_ORDER <= most < MAX_ORDER:
+        entries *= 2
+        while length(ring) > ring.mask // 2 and most < order(log) + 2 and 1ULL << most <= (rule.segments or rule.limit):
+            most += 1
+    while wanted < most and 1ULL << wanted < entries:
+        wanted += 1
+    return wanted
 
 
 cdef inline void move(Log* log, const Ring* ring, char* region, uint64_t offset, uint64_t order) noexcept nogil:

@@ -13,11 +13,11 @@ cimport locks
 from arena cimport Span
 from arithmetic cimport NEVER, SECOND, excess
 from atomics cimport load_pair, store
-from census cimport Census, Load, Plan
+from census cimport Census, Load, Plan, Terms
 from hitlog cimport Log, Ring
 from layout cimport (
-    LIVE, Region, Shard, Slot, Table, cells, freeze, heap_start, new_shard, pack, probe, publish, slot_at, tag_of,
-    unpack,
+    LIVE, Region, Shard, Slot, Table, cells, freeze, heap_start, new_shard, pack, probe, publish, rules_of, slot_at,
+    tag_of, unpack,
 )
 from locks cimport Caller
 
@@ -56,12 +56,13 @@ cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t vers
     """Needs the arena lock too."""
     if table.has_logs:  # its allowance depends on the counts, which a holder of this lock may have died before making
         arena.recount(table)
-    cdef uint64_t allowance = arena.allowance(table, shard), cutoff = lingering(table, now)
-    cdef Census found = census.take(table, shard, NEVER, cutoff, now)
+    cdef uint64_t allowance = arena.allowance(table, shard)
+    cdef Terms terms = Terms(now, lingering(table, now), True)
+    cdef Census found = census.take(table, shard, NEVER, terms)
     cdef Plan plan = census.plan(table, found.kept, extra, allowance)
-    if not plan.ample and cutoff != now:
-        cutoff = now
-        found = census.take(table, shard, NEVER, cutoff, now)
+    if not plan.ample:
+        terms = Terms(now, now, False)
+        found = census.take(table, shard, NEVER, terms)
         plan = census.plan(table, found.kept, extra, allowance)
     if not found.kept.keys + extra.keys:
         replace(table, shard, new_shard(table, shard.index, NULL, 0, 0, False))
@@ -86,7 +87,7 @@ cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t vers
     region.heap_start = region.heap_top = slots_end
     region.latest = now
     schedule(region, found.room_at, now)
-    copy_keys(table, shard, &fresh, cutoff, now)
+    copy_keys(table, shard, &fresh, terms)
     replace(table, shard, fresh)
     return DONE
 
@@ -107,7 +108,7 @@ cdef inline uint64_t take_heap(Region* region, uint64_t order) noexcept nogil:
     return offset
 
 
-cdef inline void copy_keys(Table* table, const Shard* old, Shard* new, uint64_t cutoff, uint64_t now) noexcept nogil:
+cdef inline void copy_keys(Table* table, const Shard* old, Shard* new, Terms terms) noexcept nogil:
     cdef uint64_t index, policy, order, tag = tag_of(new, new.region.version) | LIVE
     cdef Slot* source
     cdef Slot* target
@@ -115,7 +116,7 @@ cdef inline void copy_keys(Table* table, const Shard* old, Shard* new, uint64_t 
     cdef Ring ring
     for index in range(old.capacity):
         source = slot_at(old, index)
-        if not source.fingerprint or census.condemn(table, old, source, cutoff):
+        if not source.fingerprint or census.condemn(table, old, source, terms.cutoff):
             continue
         freeze(table, old, source)
         target = probe(new, source.fingerprint, 0)
@@ -124,8 +125,8 @@ cdef inline void copy_keys(Table* table, const Shard* old, Shard* new, uint64_t 
         for policy in range(table.width):
             if census.is_log(table, old, policy):
                 log = <Log*>&cells(old, source)[policy]
-                ring = hitlog.view_at(log, <char*>old.region, now)
-                order = hitlog.snug_order(log, &ring)
+                ring = hitlog.view_at(log, <char*>old.region, terms.now)
+                order = hitlog.order_for_copy(&rules_of(table, new.region.version)[policy], log, &ring, terms.roomy)
                 log = <Log*>&cells(new, target)[policy]
                 hitlog.move(log, &ring, <char*>new.region, take_heap(new.region, order), order)
             else:

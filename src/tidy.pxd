@@ -8,7 +8,7 @@ cimport rebuild
 cimport renumber
 from arithmetic cimport SECOND
 from atomics cimport load, store, swap, unlikely
-from census cimport Census, Load
+from census cimport Census, Load, Terms
 from layout cimport Shard, Table, read_clock_in, shard_at
 
 
@@ -45,7 +45,7 @@ cdef inline bint sweep(Table* table, uint64_t index, uint64_t due) noexcept nogi
     cdef uint64_t now = read_clock_in(table, shard.region, 0), version = load(&table.header.version)
     renumber.catch_up(table, &shard, version)
     cdef uint64_t slots = SAMPLE_SLOTS + (shard.region.heap_top - shard.region.heap_start) // HEAP_PER_SAMPLE
-    cdef Census sample = census.take(table, &shard, slots, rebuild.lingering(table, now), now)
+    cdef Census sample = census.take(table, &shard, slots, Terms(now, rebuild.lingering(table, now), False))
     cdef bint shrinks = 4 * sample.kept.keys <= 3 * sample.found.keys or 2 * sample.kept.heap < sample.found.heap
     shard.region.tidy_at = max(rebuild.next_look(shard.region, sample.room_at, now), now + SECOND)
     if shrinks and locks.try_acquire(table, &table.header.arena_lock):

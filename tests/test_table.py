@@ -220,3 +220,11 @@ def test_a_charge_with_no_room_raises_and_can_be_made_later(make_table, clock):
     clock.advance(5)
     limiter.settle(slow_call, 101)
     assert limiter.hit("a").retry_after == 100
+
+
+def test_logs_that_grow_together_use_much_of_the_store_before_it_is_full(make_table, clock):
+    limiter, hits = make_table("1000000/hour", max_bytes=2**24), 0
+    while not limiter.stats().overflowed:
+        clock.advance(ns=1)
+        hits += flood(limiter, 1000).sum()
+    assert hits * 16 > 2**24 / 5
