@@ -1,0 +1,95 @@
+"""Running steps in the calling thread."""
+
+import os
+import socket
+import time
+import weakref
+from queue import SimpleQueue
+from typing import Any
+
+import redis
+
+from fastlimit.redis.resp import UNANSWERED, UNSENT, Failure, parse
+from fastlimit.redis.routing import Exchange, Result, Steps
+from fastlimit.redis.wires import Outcome, Pool, describe, new_connection, watch_for_input
+
+_READ_SIZE = 1 << 16
+_MAX_CONNECTIONS = 64  # to each server
+
+
+class _Wire:
+    def __init__(self, step: Exchange) -> None:
+        connection = new_connection(redis, step.server, step.timeout)
+        try:
+            connection.connect()
+            self.socket: socket.socket = connection._sock
+            connection._sock = None
+        finally:
+            connection.disconnect()
+        self.has_input = watch_for_input(self.socket.fileno())
+
+    def is_usable(self) -> bool:
+        return not self.has_input()
+
+    def exchange(self, step: Exchange) -> list[Any]:
+        if self.socket.gettimeout() != step.timeout:
+            self.socket.settimeout(step.timeout)
+        self.socket.sendall(b"".join(step.commands))
+        received = b""
+        while more := self.socket.recv(_READ_SIZE):
+            received += more
+            if replies := parse(received, len(step.commands)):
+                return replies
+        raise ConnectionError("the connection was closed")
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+class ThreadWires:
+    """A store's connections for all threads. A forked child opens its own."""
+
+    def __init__(self) -> None:
+        self.pool = Pool[_Wire]()
+        weakref.finalize(self, self.pool.close)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.pool.close()
+        turns = SimpleQueue[None]()  # a semaphore, but quicker
+        for _ in range(_MAX_CONNECTIONS):
+            turns.put(None)
+        self.turns, self.process = turns, os.getpid()
+
+    def run(self, steps: Steps[Result]) -> Result:
+        if self.process != os.getpid():
+            self._start_afresh()
+        turns, outcome = self.turns, None
+        turns.get()  # with no timeout: a crowd is not an outage, and in an outage those ahead soon give up
+        try:
+            while True:
+                step = steps.send(outcome)
+                if isinstance(step, Exchange):
+                    outcome = self._exchange(step)
+                else:
+                    time.sleep(step)
+        except StopIteration as finished:
+            result: Result = finished.value
+            return result
+        finally:
+            turns.put(None)
+
+    def _exchange(self, step: Exchange) -> Outcome:
+        try:
+            wire = self.pool.take(step.server) or _Wire(step)
+        except Exception as error:  # even a credential provider's own
+            return Failure(UNSENT, describe(error, step.server))
+        try:
+            outcome: Outcome = wire.exchange(step)
+        except (OSError, ValueError) as error:
+            outcome = Failure(UNANSWERED, describe(error, step.server))
+        except BaseException:  # interrupted: the next caller would get this one's reply
+            wire.close()
+            raise
+        self.pool.give_back(step.server, wire, outcome)
+        return outcome
