@@ -30,6 +30,6 @@ cdef struct File:
 cdef inline int descriptor(const File* file) noexcept nogil:
     """Or -1, on which every call fails."""
     cdef Stat status
-    if fstat(file.descriptor, &status) != 0 or status.st_dev != file.device or status.st_ino != file.inode:
+    if fstat(file.descriptor, &status) != 0:
         return -1
-    return file.descriptor
+    return file.descriptor if <uint64_t>status.st_dev == file.device and status.st_ino == file.inode else -1

@@ -5,10 +5,11 @@ from libc.string cimport memset
 
 cimport shortcuts
 from arithmetic cimport NEVER
-from atomics cimport store, swap, unlikely
+from atomics cimport increment, load, store, swap, unlikely
 from layout cimport MAX_POLICIES, Table
 from outcomes cimport ALLOWED, UNDECIDED, Request, Verdict
 from rules cimport State
+from system cimport FREE_THREADED
 
 from fastlimit.errors import LockTimeout
 
@@ -37,6 +38,9 @@ cdef extern from "Python.h":
     object PyDescr_NewMethod(PyTypeObject* owner, PyMethodDef* method)
 
 
+cdef enum:
+    BUSY_CALLS = 1000
+
 ctypedef object (*FastCall)(object self, PyObject** arguments, Py_ssize_t count, PyObject* keywords)
 
 cdef PyMethodDef allow_method
@@ -53,6 +57,10 @@ cdef object allow_by_position(object self, PyObject** arguments, Py_ssize_t coun
 cdef inline int __fastcall allow(Gate gate, key, cost) except -1:
     cdef uint64_t costs[MAX_POLICIES]
     cdef Table* table = gate.table
+    # Without a GIL, threads would fight over its reference count. But an object whose count is deferred keeps its
+    # memory and its file until a collection, so only a limiter in real use has that done.
+    if FREE_THREADED and unlikely(load(&gate.calls) < BUSY_CALLS) and increment(&gate.calls) == BUSY_CALLS:
+        defer_refcount(gate)
     if unlikely(table == NULL):
         return gate.decide(key, cost, True, NEVER, True).allowed
     cdef Request request = Request(fingerprint_of(&table.header.secrets, key), &costs[0], True, NEVER, 0)
@@ -70,6 +78,7 @@ cdef class Gate:
     cdef Table* table  # the ledger's; NULL if that is written in Python
     cdef Py_ssize_t width
     cdef uint64_t bound
+    cdef uint64_t calls  # of `allow`, up to BUSY_CALLS
     cdef readonly object _ledger
     cdef public object _room  # the WaitingRoom, once anyone has needed it
     cdef public bint _crowded  # whether anything is in it
@@ -95,7 +104,6 @@ cdef class Gate:
         self._ledger, self.width = ledger, width
         if isinstance(ledger, TableLedger):
             self.table = &(<TableLedger>ledger).table
-        defer_refcount(self)  # or, without a GIL, threads spend their time fighting over its count
 
     def allow(self, key="", cost=1):
         """Consume `cost` if it fits now, and say whether it did. The fastest verb."""

@@ -6,10 +6,7 @@ cimport arena
 cimport layout
 from arithmetic cimport NEVER, round_up
 from layout cimport CACHE_LINE
-
-
-cdef extern from *:
-    const bint FREE_THREADED "CYTHON_COMPILING_IN_CPYTHON_FREETHREADING"
+from system cimport FREE_THREADED
 
 
 @cython.final

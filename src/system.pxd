@@ -1,6 +1,10 @@
 from libc.stdint cimport uint64_t
 
 
+cdef extern from *:
+    const bint FREE_THREADED "CYTHON_COMPILING_IN_CPYTHON_FREETHREADING"
+
+
 cdef extern from "platform/system.h" nogil:
     uint64_t forks "fl_forks"
     int count_forks "fl_count_forks"()

@@ -28,9 +28,9 @@ def shuffled(size, repeats, seed):
 @each_kind("segments", "log")
 def test_threads_that_collide_on_one_key_get_exactly_the_limit(make_table, kind):
     limiter, keys = make_table(kind("300000/hour")), np.zeros(100_000, int)
-    deadline = time.monotonic() + 60
+    deadline = time.perf_counter() + 60
     while limiter._ledger.collisions < 100:
-        assert time.monotonic() < deadline, "no compare-and-swap ever lost a race"
+        assert time.perf_counter() < deadline, "no compare-and-swap ever lost a race"
         limiter.clear()
         assert sum(in_threads(*[lambda: counts(limiter, keys, 1)] * THREADS)) == 300_000
 
@@ -144,10 +144,10 @@ def test_daemon_threads_that_end_with_the_interpreter_leave_no_lock_taken():
 
 
 def test_the_real_clock_never_lets_threads_past_the_rate():
-    start = time.monotonic()
+    start = time.perf_counter()
     limiter = Limiter(TokenBucket("100000/s", burst=100))
     admitted = sum(in_threads(*[lambda: sum(limiter.allow() for _ in range(200_000))] * THREADS))
-    assert 100 < admitted <= 100 + 100_000 * (time.monotonic() - start)
+    assert 100 < admitted <= 100 + 100_000 * (time.perf_counter() - start)
 
 
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded build")

@@ -54,9 +54,9 @@ def test_waits_shorter_than_the_loops_tick_are_neither_early_nor_busy(run, sleep
         for _ in range(201):
             await limiter.aio.acquire()
 
-    start = time.monotonic()
+    start = time.perf_counter()
     run(main())
-    assert time.monotonic() - start >= 200 / 5000
+    assert time.perf_counter() - start >= 200 / 5000
     assert len(sleeps) <= 400
 
 
@@ -66,10 +66,10 @@ def test_one_limiter_serves_loops_in_turn_and_at_once(run):
     async def main():
         await asyncio.gather(*(limiter.aio.acquire() for _ in range(20)))
 
-    start = time.monotonic()
+    start = time.perf_counter()
     run(main())
     in_threads(lambda: run(main()), lambda: asyncio.run(main()), lambda: [limiter.acquire() for _ in range(21)])
-    assert time.monotonic() - start >= 0.08
+    assert time.perf_counter() - start >= 0.08
 
 
 @pytest.mark.parametrize("turns", range(6))

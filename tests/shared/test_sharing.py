@@ -1,6 +1,7 @@
 """Processes that share a limit."""
 
 import asyncio
+import gc
 import logging
 import multiprocessing
 import os
@@ -170,11 +171,19 @@ def test_unpickling_for_each_task_opens_the_file_once(shared):
     assert len(os.listdir("/proc/self/fd")) <= before + 1
 
 
+def test_a_dropped_limiter_closes_its_file_at_once(shared):
+    before = len(os.listdir("/proc/self/fd"))
+    for _ in range(50):
+        shared("1/hour").allow()
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
 def test_a_process_that_closes_all_descriptors_harms_no_other_file(shared, tmp_path):
+    gc.collect()  # the descriptors of other tests' limiters
     limiter = shared("1/hour")
 
     def daemonise():
-        os.closerange(3, 1000)
+        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
         bystander = os.open(tmp_path / "bystander", os.O_RDWR | os.O_CREAT)
         for number in range(bystander + 1, 1000):
             os.dup2(bystander, number)
