@@ -1,0 +1,29 @@
+# The slow checks; see docs/checks.md.
+FUZZ_SECONDS ?= 30
+SOAK_SECONDS ?= 600
+THREADED := tests/test_threads.py tests/test_clock.py tests/test_waiting.py tests/behaviour/test_waiting.py
+DAMAGED_FILES := tests/shared/test_files.py::test_no_damage_crashes_or_hangs
+
+.PHONY: asan tsan model fuzz soak
+
+asan: $(VENV)/.can-sanitize
+	checks/sanitize.sh $(VENV) asan $(ARGS)
+
+# ThreadSanitizer does not support forking beside other threads.
+tsan: $(VENV)/.can-sanitize
+	checks/sanitize.sh $(VENV) tsan $(THREADED) -k "not fork" $(ARGS)
+
+model: $(VENV)/.created
+	$(BIN)/python -m checks.model
+
+fuzz: export FASTLIMIT_FUZZ_SECONDS = $(FUZZ_SECONDS)
+fuzz: build $(VENV)/.can-sanitize
+	$(BIN)/python -m pytest --timeout=0 -rP checks/fuzz $(DAMAGED_FILES)
+	checks/sanitize.sh $(VENV) asan --timeout=0 $(DAMAGED_FILES)
+
+soak: build $(VENV)/.has-test
+	$(BIN)/python -m checks.soak $(SOAK_SECONDS) $(ARGS)
+
+$(VENV)/.can-sanitize: $(VENV)/.has-test
+	$(BIN)/python -m pip install --quiet --upgrade setuptools Cython
+	touch $@

@@ -1,0 +1,81 @@
+"""One round of the soak: every verb on every kind of policy, with keys that never come back."""
+
+import asyncio
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from fastlimit import FixedWindow, LeakyBucket, Limiter, RateLimitExceeded, SlidingLog, SlidingWindow, TokenBucket
+
+BATCH = 100
+REGULAR = "a key that is always in use"
+
+
+def policy_lists(count):
+    rate = f"{count}/20ms"
+    kinds = TokenBucket, LeakyBucket, FixedWindow, SlidingWindow, SlidingLog
+    return [*([kind(rate)] for kind in kinds), [rate, TokenBucket("1000000/s", per_key=False)]]
+
+
+class Traffic:
+    def __init__(self, new_store):
+        self.new_store, self.numbers, self.rounds = new_store, itertools.count(step=BATCH), 0
+        self.limiters = [Limiter(*policies, name="kept", store=new_store()) for policies in policy_lists(2)]
+        self.threads, self.runner = ThreadPoolExecutor(1), asyncio.Runner()
+
+    def close(self):
+        self.threads.shutdown()
+        self.runner.close()
+
+    def round(self):
+        turn, kind = divmod(self.rounds, len(self.limiters))
+        self.rounds += 1
+        kept = self.limiters[kind]
+        kept.update(*policy_lists(2 + turn % 2)[kind])
+        # The kept limiters are never cleared: they must give back idle keys by themselves.
+        in_thread = self.threads.submit(use, kept, next(self.numbers))
+        self.runner.run(use_async(kept, next(self.numbers)))
+        in_thread.result()
+
+        dropped = Limiter(*policy_lists(2)[kind], name="dropped", store=self.new_store())
+        use(dropped, next(self.numbers))
+        for limiter in (dropped, kept):  # a loop that ends must not leave its connections
+            asyncio.run(use_async(limiter, next(self.numbers)))
+        dropped.clear() if turn % 2 else asyncio.run(dropped.aio.clear())
+
+
+def use(limiter, number):
+    key = f"user-{number}"
+    limiter.allow(REGULAR)
+    limiter.allow_many(range(number, number + BATCH))
+    limiter.allow_many([REGULAR, key.encode(), number], [1, 0, 2])
+    limiter.settle(limiter.hit(key, 2), 1)
+    limiter.peek(REGULAR)
+    limiter.reset(number)
+    limiter.pause(number + 1, seconds=0.001)  # and never heard of again
+    limiter.acquire(key, 2)
+    with limiter.throttle(key=key):
+        pass
+    with suppress(RateLimitExceeded):
+        limiter.acquire(REGULAR, 99)
+    with suppress(TypeError):
+        limiter.allow_many([REGULAR, None])
+    with suppress(ValueError):
+        limiter.hit(REGULAR, -1)
+
+
+async def use_async(limiter, number):
+    aio, key = limiter.aio, f"user-{number}"
+    await aio.allow(REGULAR)
+    await aio.allow_many(range(number, number + BATCH))
+    await aio.settle(await aio.hit(key), 2)
+    await aio.peek(REGULAR)
+    await aio.reset(number)
+    served, cancelled = (asyncio.create_task(aio.acquire(key)) for _ in range(2))
+    with suppress(RateLimitExceeded):
+        await aio.acquire(key, 2, timeout=0.001)
+    await asyncio.sleep(0)
+    cancelled.cancel()
+    with suppress(asyncio.CancelledError):
+        await cancelled
+    await served
