@@ -2,7 +2,7 @@
 FUZZ_SECONDS ?= 30
 SOAK_SECONDS ?= 600
 THREADED := tests/test_threads.py tests/test_clock.py tests/test_waiting.py tests/behaviour/test_waiting.py
-DAMAGED_FILES := tests/shared/test_files.py::test_no_damage_crashes_or_hangs
+FUZZED := checks/fuzz tests/shared/test_files.py::test_no_damage_crashes_or_hangs
 
 .PHONY: asan tsan model fuzz soak
 
@@ -18,8 +18,8 @@ model: $(VENV)/.created
 
 fuzz: export FASTLIMIT_FUZZ_SECONDS = $(FUZZ_SECONDS)
 fuzz: build $(VENV)/.can-sanitize
-	$(BIN)/python -m pytest --timeout=0 -rP checks/fuzz $(DAMAGED_FILES)
-	checks/sanitize.sh $(VENV) asan --timeout=0 $(DAMAGED_FILES)
+	$(BIN)/python -m pytest --timeout=0 -rP $(FUZZED)
+	checks/sanitize.sh $(VENV) asan --timeout=0 -rP $(FUZZED)
 
 soak: build $(VENV)/.has-test
 	$(BIN)/python -m checks.soak $(SOAK_SECONDS) $(ARGS)

@@ -1,4 +1,4 @@
-"""python -m checks.model: explore every interleaving in each scene, then see a fault come of dropping each safeguard."""
+"""python -m checks.model: explore every interleaving of each scene, then find a fault without each safeguard."""
 
 import re
 import subprocess
