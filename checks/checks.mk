@@ -9,9 +9,9 @@ FUZZED := checks/fuzz tests/shared/test_files.py::test_no_damage_crashes_or_hang
 asan: $(VENV)/.can-sanitize
 	checks/sanitize.sh $(VENV) asan $(ARGS)
 
-# ThreadSanitizer does not support forking beside other threads.
+# ThreadSanitizer does not support forking beside other threads, and takes minutes over the other test left out.
 tsan: $(VENV)/.can-sanitize
-	checks/sanitize.sh $(VENV) tsan $(THREADED) -k "not fork" $(ARGS)
+	checks/sanitize.sh $(VENV) tsan $(THREADED) -k "not fork and not lets_other_threads_run" $(ARGS)
 
 model: $(VENV)/.created
 	$(BIN)/python -m checks.model

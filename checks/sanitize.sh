@@ -12,14 +12,15 @@ esac
 
 mkdir -p "$copy"
 find "$copy" -mindepth 1 -maxdepth 1 ! -name build -exec rm -r {} +
-git ls-files --cached --others --exclude-standard | tar --create --ignore-failed-read --files-from - | tar --extract -C "$copy"
+git ls-files --cached --others --exclude-standard | tar -c --ignore-failed-read --files-from - | tar -x -C "$copy"
 cd "$copy"
 # setuptools notices newer sources, but not other flags.
 [[ checks/sanitize.sh -ot build && checks/tsan.h -ot build ]] || rm -rf build
 CC=gcc CFLAGS="$flags -g -fno-omit-frame-pointer" "$python" setup.py --quiet build_ext --inplace
 
 export PYTHONPATH=$copy
-export PYTHONMALLOC=malloc # so that each object has its own bounds and lifetime
+# Each object gets its own bounds and lifetime, where the interpreter allows: a free-threaded one does not.
+PYTHONMALLOC=malloc "$python" -c "" 2> /dev/null && export PYTHONMALLOC=malloc
 export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 # the interpreter frees little at exit
 export UBSAN_OPTIONS=print_stacktrace=1
 export TSAN_OPTIONS=suppressions=$copy/checks/tsan.supp:halt_on_error=1:history_size=7:${TSAN_OPTIONS:-}

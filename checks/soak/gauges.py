@@ -32,7 +32,7 @@ def of_process(limiters):
 def of_tables(limiters):
     stats = [limiter.stats() for limiter in limiters]
     return {
-        "keys": (sum(each.keys for each in stats), 2000),
+        "keys": (sum(each.keys for each in stats), 500),
         "table KiB": (sum(each.bytes for each in stats) // KIB, 256),
     }
 
@@ -46,6 +46,6 @@ def of_server(client):
     info = client.info()
     return {
         "connections": (info["connected_clients"], 0),
-        "keys": (client.dbsize(), 2000),
+        "keys": (client.dbsize(), 200),
         "server KiB": (info["used_memory"] // KIB, 256),
     }
