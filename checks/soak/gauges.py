@@ -1,5 +1,6 @@
 """What a leak would raise. Each gauge gives (reading, how far that may rise by chance)."""
 
+import ctypes
 import gc
 import os
 import re
@@ -12,6 +13,14 @@ from fastlimit import Decision, Limiter
 KIB = 1024
 
 
+class MallocInfo(ctypes.Structure):  # glibc's mallinfo2
+    _fields_ = (("before", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
+
+
+mallinfo2 = ctypes.CDLL(None).mallinfo2
+mallinfo2.restype = MallocInfo
+
+
 def of_process(limiters):
     gc.collect()
     sys._clear_internal_caches() if sys.version_info >= (3, 13) else sys._clear_type_cache()
@@ -19,7 +28,9 @@ def of_process(limiters):
     # A reference that leaks to one of these allocates nothing, so no other gauge would show it.
     lasting = [REGULAR, True, False, None, Decision, Limiter, *limiters, *(limiter._ledger for limiter in limiters)]
     return {
-        "resident KiB": (int(re.search(r"RssAnon:\s*(\d+)", status)[1]), 512),
+        "malloc KiB": (mallinfo2().in_use // KIB, 64),
+        # These two step up when a table or the heap reaches a new peak, so their margins are wide.
+        "resident KiB": (int(re.search(r"RssAnon:\s*(\d+)", status)[1]), 2048),
         "mapped KiB": (int(re.search(r"VmSize:\s*(\d+)", status)[1]), 4096),  # neighbouring mappings count as one
         "Python blocks": (sys.getallocatedblocks(), 100),
         "references": (sum(map(sys.getrefcount, lasting)), 50),
