@@ -45,7 +45,8 @@ cdef inline bint regions_are_sound(const Table* table) noexcept nogil:
             return False
         if not sizeof(Region) <= shard.region.bytes <= min(end - start, arena.span_of(table, shard.region.bytes)):
             return False
-        if arena.end_of(table, &shard) > table.chunks.end:
+        # The next region may be placed at its end, and a misaligned 128-bit swap is a fault.
+        if shard.region.bytes % CACHE_LINE or arena.end_of(table, &shard) > table.chunks.end:
             return False
         for other in range(index):
             earlier = shard_at(table, other)

@@ -204,6 +204,6 @@ cdef class Gate:
         if hit.ledger is not self._ledger:
             raise ValueError("this decision was made by another limiter, or is a copy")
         costs = self._costs(cost)
-        if hit.unsettled and hit.per_policy and not isinstance(cost, tuple) and costs[0]:
+        if load(&hit.unsettled) and hit.per_policy and not isinstance(cost, tuple) and costs[0]:
             raise ValueError("a hit made with one cost per policy settles with one cost per policy, or with 0")
         return costs if swap(&hit.unsettled, 1, 0) else None

@@ -203,7 +203,7 @@ def test_ctrl_c_consumes_nothing_and_passes_the_turn_on():
 def test_an_interrupt_at_any_call_leaves_the_queue_working():
     for step in range(1, 10_000):
         limiter = Limiter(TokenBucket("1/hour", burst=2))
-        limiter.pause(seconds=0.002)
+        limiter.pause(seconds=0.05)
         left = step
 
         def trace(frame, event, argument):

@@ -172,7 +172,11 @@ def test_a_full_disk_is_a_full_table(small_disk, clock, kind):
     join(fork(work))  # so that a SIGBUS fails one test, not the run
 
 
-@pytest.mark.parametrize("policies", [[TokenBucket("9/s")], ["9/s", FixedWindow("99/s", per_key=False)]], ids=str)
+@pytest.mark.parametrize(
+    "policies",
+    [[TokenBucket("9/s")], ["9/s", TokenBucket("9/s")], ["9/s", FixedWindow("99/s", per_key=False)]],
+    ids=str,
+)
 def test_no_damage_crashes_or_hangs(tmp_path, policies):
     """Set FASTLIMIT_FUZZ_SECONDS for a longer run, with other seeds."""
     clock = ManualClock()

@@ -148,7 +148,7 @@ def test_a_stopped_lock_holder_causes_errors_and_its_death_ends_them(shared):
         while True:
             limiter.allow_many(keys)
 
-    ticket = limiter.hit(1)
+    ticket = limiter.hit(0)  # the worker may be stopped with this key's lock alone
     with until_killed(work) as pid:
         while True:
             time.sleep(0.01)
@@ -160,7 +160,7 @@ def test_a_stopped_lock_holder_causes_errors_and_its_death_ends_them(shared):
         with pytest.raises(StoreError, match="stopped"):
             limiter.settle(ticket, 10**9)
     limiter.settle(ticket, 10**9)
-    assert not limiter.allow(1)
+    assert not limiter.allow(0)
 
 
 def test_unpickling_for_each_task_opens_the_file_once(shared):
