@@ -8,6 +8,8 @@ import pytest
 
 from benchmarks.results import Result, as_markdown, save
 
+SECTIONS = ["memory", "shapes", "shared", "waiting", "redis", "http"]  # in the docs' order
+
 _results = []
 
 
@@ -53,6 +55,10 @@ def race(benchmark, record):
         record(work, medians.pop(None), medians, **options)
 
     return race
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: SECTIONS.index(item.path.stem.removeprefix("test_")))
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -8,6 +8,7 @@ cdef extern from "platform/atomics.h" nogil:
     uint64_t increment "fl_increment"(uint64_t* at)
     bint swap "fl_swap"(uint64_t* at, uint64_t seen, uint64_t value)
     bint swap128 "fl_swap128"(void* at, uint64_t seen_low, uint64_t seen_high, uint64_t low, uint64_t high)
+    void order_loads "fl_order"()
     void relax "fl_relax"()
     void prefetch "fl_prefetch"(const void* address)
     bint unlikely "fl_unlikely"(bint condition)

@@ -7,7 +7,7 @@ cimport hitlog
 cimport locks
 cimport tidy
 cimport uptime
-from atomics cimport Pair, increment, load, load_pair, swap_pair, unlikely
+from atomics cimport Pair, increment, load, load_pair, order_loads, swap_pair, unlikely
 from hitlog cimport Log, Ring
 from layout cimport (
     LIVE, SITE_FINGERPRINT, Region, Shard, Slot, Table, cells, pack, probe, read_clock, read_clock_in, rules_of,
@@ -46,7 +46,12 @@ cdef inline Place __fastcall search(Shard shard, uint64_t fingerprint, bint padd
     cdef Slot* slot = probe(&shard, fingerprint, fingerprint)
     if unlikely(slot == NULL):
         return Place(shard, NULL, NULL)
-    return Place(shard, slot, cells(&shard, slot))
+    cdef uint64_t offset = <char*>cells(&shard, slot) - <char*>shard.region
+    if padded:
+        # Always all ones, but the CPU has to wait to see that. Else, having guessed that the probe would end at
+        # another key's slot, it would fetch that key's cell from the core that is using it.
+        offset &= -<uint64_t>(load(&slot.fingerprint) == fingerprint)
+    return Place(shard, slot, <Pair*>(<char*>shard.region + offset))
 
 
 cdef inline bint in_force(const Table* table, uint64_t version, uint64_t now) noexcept nogil:
@@ -77,6 +82,7 @@ cdef inline Verdict __fastcall lock_free(Table* table, Place place, Request requ
             outcome.delay = 0 if wait else counter.delay(rule, unpack(seen), now)
             outcome.marks[0] = counter.mark(rule, after, now, cost)
         # Only now, after the clock and the rule were read, does this show that they belong with the state.
+        order_loads()
         if unlikely(tag_in(seen) != tag or not in_force(table, version, now)):
             return UNDECIDED
         if wait:

@@ -1,4 +1,5 @@
-/* Atomics on 32, 64 and 128 bits. Loads acquire, stores release, and the rest are full barriers. */
+/* Atomics on 32, 64 and 128 bits. Loads acquire, stores release, and the rest are full barriers.
+ * fl_order keeps even plain loads ahead of what follows. */
 #ifndef FL_ATOMICS_H
 #define FL_ATOMICS_H
 
@@ -56,8 +57,10 @@ static inline int fl_swap128(void *at, uint64_t seen_low, uint64_t seen_high, ui
 #define fl_prefetch(address) __builtin_prefetch(address, 1)
 
 #if defined(__x86_64__)
+#define fl_order() __asm__ __volatile__("" ::: "memory")
 #define fl_relax() __builtin_ia32_pause()
 #elif defined(__aarch64__) && !defined(__AARCH64EB__)
+#define fl_order() __atomic_thread_fence(__ATOMIC_ACQUIRE)
 #define fl_relax() __asm__ __volatile__("yield")
 #else
 #error "fastlimit needs a 128-bit compare-and-swap: build it for x86-64 or ARM64"
