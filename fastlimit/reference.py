@@ -209,9 +209,12 @@ class _Ledger:
             ticket = self.charge(key, accounts, costs) if consume else None
             return _describe(min(accounts, key=_remaining), 0, max(delays), ticket)
 
+    def allow(self, key: bytes, costs: tuple[int, ...]) -> bool:
+        return self.decide(key, costs, True, FOREVER).allowed
+
     def allow_many(self, batch: Batch) -> None:
         for index, (key, costs) in enumerate(batch.requests(0, len(batch.answers))):
-            batch.answers[index] = self.decide(key, costs, True, FOREVER).allowed
+            batch.answers[index] = self.allow(key, costs)
 
     def settle(self, decision: Decision, costs: tuple[int, ...]) -> None:
         ticket: _Ticket = decision._ticket

@@ -27,6 +27,8 @@ class PythonLedger(Protocol):
     @property
     def aio(self) -> "AsyncLedger": ...
 
+    def allow(self, key: bytes, costs: tuple[int, ...], /) -> bool: ...
+
     def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int, /) -> Decision:
         """Answer with `make_decision`. A leaky bucket whose delay is over `max_delay_ns` refuses for that long."""
 

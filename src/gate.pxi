@@ -62,7 +62,7 @@ cdef inline int __fastcall allow(Gate gate, key, cost) except -1:
     if FREE_THREADED and unlikely(load(&gate.calls) < BUSY_CALLS) and increment(&gate.calls) == BUSY_CALLS:
         defer_refcount(gate)
     if unlikely(table == NULL):
-        return gate.decide(key, cost, True, NEVER, True).allowed
+        return gate._ledger.allow(key_bytes(key), gate._costs(cost))
     cdef Request request = Request(fingerprint_of(&table.header.secrets, key), &costs[0], True, NEVER, 0)
     read_costs(cost, costs, gate.width)
     cdef Verdict verdict = shortcuts.decide(table, request, NULL)

@@ -34,6 +34,16 @@ class RedisLedger:
     def aio(self) -> AsyncRedisLedger:
         return AsyncRedisLedger(self)
 
+    def allow(self, key: bytes, costs: tuple[int, ...]) -> bool:
+        era = self.era
+        (answer,) = self.threads.run(self.ask(era, [era.to_allow(self.names.of(key), costs)]))
+        return self.is_allowed(answer, key, costs)
+
+    def is_allowed(self, answer: bytes | Failure, key: bytes, costs: tuple[int, ...]) -> bool:
+        if isinstance(answer, Failure):
+            return self.fallback.decide(answer, self.policies, key, costs, True, FOREVER).allowed
+        return answer == b"\1"
+
     def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int) -> Decision:
         era, names = self.era, self.names.of(key)
         (answer,) = self.threads.run(self.ask(era, [era.to_decide(names, costs, consume, max_delay_ns)]))
@@ -92,12 +102,8 @@ class RedisLedger:
         for start in range(0, len(flags), self.requests_per_call):
             era, chunk = self.era, batch.requests(start, self.requests_per_call)
             answers = yield from self.ask(era, [era.to_allow(names_of(key), costs) for key, costs in chunk])
-            for index, answer in enumerate(answers, start):
-                if isinstance(answer, Failure):
-                    key, costs = chunk[index - start]
-                    flags[index] = self.fallback.decide(answer, era.policies, key, costs, True, FOREVER).allowed
-                else:
-                    flags[index] = answer == b"\1"
+            for index, (answer, (key, costs)) in enumerate(zip(answers, chunk, strict=True), start):
+                flags[index] = self.is_allowed(answer, key, costs)
             if isinstance(answers[0], Failure):
                 yield 0.0  # there may have been no round trip in which an event loop could run
 
