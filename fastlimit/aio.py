@@ -4,14 +4,16 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
-from fastlimit._checks import Seconds
-from fastlimit._core import FOREVER, Batch, Decision, TableLedger, key_bytes, now_ns
+from fastlimit._checks import SECOND, Seconds
+from fastlimit._core import FOREVER, Batch, Decision, TableLedger, key_bytes
 from fastlimit.arguments import Cost, Costs, Key, Keys
 from fastlimit.errors import LockTimeout, StoreError
 from fastlimit.waiting.turn import wait_in_task
 
 if TYPE_CHECKING:
     from fastlimit.limiter import Limiter
+
+_NAP_NS = SECOND // 1000
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
@@ -89,14 +91,12 @@ class _AsyncTable:
         self.table = table
 
     async def persist(self, verb: Callable[[*Arguments, bool], Result], *arguments: *Arguments) -> Result:
-        start = now_ns()
-        while True:
+        for _ in range(self.table.patience_ns // _NAP_NS):  # counted, as a busy loop says nothing of the lock's holder
             try:
                 return verb(*arguments, False)
             except LockTimeout:
-                if now_ns() - start > self.table.patience_ns:
-                    raise
-            await asyncio.sleep(0.001)
+                await asyncio.sleep(_NAP_NS / SECOND)
+        return verb(*arguments, False)
 
     async def allow_many(self, batch: Batch) -> None:
         while await self.persist(self.table.allow_many, batch):

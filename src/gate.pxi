@@ -48,7 +48,7 @@ cdef FastCall parse_and_allow
 
 
 cdef object allow_by_position(object self, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
-    """`allow(key)` is the call that speed is judged by, so it skips Cython's general parsing of arguments."""
+    """`allow(key)` is the commonest call, so it skips Cython's general parsing of arguments."""
     if unlikely(count != 1 or keywords != NULL):
         return parse_and_allow(self, arguments, count, keywords)
     return <bint>allow(<Gate>self, <object>arguments[0], ONE)

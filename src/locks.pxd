@@ -28,6 +28,7 @@ cdef struct Caller:
 cdef enum:
     SPINS = 100
     YIELD_NS = 20_000
+    LONGEST_NAP_NS = 100_000_000  # beyond this it was the waiter that was stopped, which says nothing of the holder
 
 
 cdef inline uint64_t identity(Table* table) noexcept nogil:
@@ -83,14 +84,15 @@ cdef inline bint contend(Table* table, uint64_t* lock, Caller* caller) noexcept 
             return True
     if caller.has_gil and not caller.parked:
         caller.parked = PyEval_SaveThread()
-    cdef uint64_t start = system.uptime_ns(), waited = 0
+    cdef uint64_t before, now = system.uptime_ns(), waited = 0
     cdef bint taken = try_acquire(table, lock)
     while not taken and waited < caller.patience:
         if waited < YIELD_NS:
             system.yield_cpu()
         else:
             system.nap()
-        waited = system.uptime_ns() - start
+        before, now = now, system.uptime_ns()
+        waited += min(now - before, <uint64_t>LONGEST_NAP_NS)
         taken = try_acquire(table, lock)
     return taken
 
