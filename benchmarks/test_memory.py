@@ -24,7 +24,7 @@ class TestTargets(Targets):
 
 
 def test_every_peer(race):
-    keys = traffic(user_keys(1000), 20_000)
+    keys = traffic(user_keys(1000))
     race("`allow`, TokenBucket, beside every peer", partial(ours(PLENTY), keys), on(keys, EVERY_PEER), rounds=7)
 
 
