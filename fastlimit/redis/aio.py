@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from fastlimit._core import Batch, Decision
 from fastlimit.redis.era import Era, Request, Ticket, to_settle
+from fastlimit.redis.loops import Home, home
 from fastlimit.redis.resp import Failure
 from fastlimit.redis.routing import Steps
 
@@ -26,7 +27,7 @@ class AsyncRedisLedger:
 
     def __init__(self, ledger: "RedisLedger") -> None:
         self.ledger = ledger
-        self.lines: dict[asyncio.AbstractEventLoop, deque[_Call]] = {}  # only while a call is under way
+        self.lines: dict[Home, deque[_Call]] = {}  # only while a call is under way
 
     async def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int) -> Decision:
         ledger = self.ledger
@@ -58,19 +59,19 @@ class AsyncRedisLedger:
         await self.ledger.loops.start(self.ledger.clearing())
 
     def _post(self, request: Request, charges: tuple[int, ...] | None = None, *, first: bool = False) -> _Call:
-        loop = asyncio.get_running_loop()
+        _, loop = here = home()
         call = _Call(request, charges, loop.create_future())
-        if (line := self.lines.get(loop)) is None:
-            self.lines[loop] = deque((call,))
-            self.ledger.loops.start(self._sending(loop))
+        if (line := self.lines.get(here)) is None:
+            self.lines[here] = deque((call,))
+            self.ledger.loops.start(self._sending(here))
         elif first:
             line.appendleft(call)
         else:
             line.append(call)
         return call
 
-    def _sending(self, loop: asyncio.AbstractEventLoop) -> Steps[None]:
-        ledger, line, sent = self.ledger, self.lines[loop], []
+    def _sending(self, here: Home) -> Steps[None]:
+        ledger, line, sent = self.ledger, self.lines[here], []
         try:
             while line:
                 taken = [line.popleft() for _ in range(min(len(line), ledger.requests_per_call))]
@@ -86,7 +87,7 @@ class AsyncRedisLedger:
                 call.answer.cancel()
             raise
         finally:
-            del self.lines[loop]
+            del self.lines[here]
 
     def _give_back(self, call: _Call, era: Era, answer: bytes | Failure) -> None:
         if call.charges and not isinstance(answer, Failure):

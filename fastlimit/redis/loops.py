@@ -5,9 +5,12 @@ can cancel an exchange half way.
 """
 
 import asyncio
+import os
 import weakref
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -18,6 +21,15 @@ from fastlimit.redis.routing import Exchange, Steps
 from fastlimit.redis.wires import Outcome, Pool, describe, new_connection, watch_for_input
 
 _TICK = 0.001  # seconds; uvloop does not sleep at all for much less
+_MAX_EXCHANGES = 32  # at once on a loop, and so connections to each server
+_MAX_IDLE_LOOPS = 32  # that keep their connections; one that is dropped unclosed looks just like one between two runs
+
+Home = tuple[int, asyncio.AbstractEventLoop]
+
+
+def home() -> Home:
+    """The process counts too: a forked child that ran its parent's loop would read the parent's replies."""
+    return os.getpid(), asyncio.get_running_loop()
 
 
 class _Wire(asyncio.Protocol):
@@ -75,9 +87,9 @@ class _Wire(asyncio.Protocol):
 class _Errand:
     """One run of steps. Cancelling `done` stops it once the exchange under way has ended."""
 
-    def __init__(self, steps: Steps[None], site: "_Site", loop: asyncio.AbstractEventLoop) -> None:
-        self.steps, self.site, self.loop = steps, site, loop
-        self.done: asyncio.Future[None] = loop.create_future()
+    def __init__(self, steps: Steps[None], site: "_Site") -> None:
+        self.steps, self.site, self.loop = steps, site, site.loop
+        self.done: asyncio.Future[None] = self.loop.create_future()
         site.errands.add(self)
 
     def advance(self, outcome: Outcome | None = None) -> None:
@@ -91,7 +103,14 @@ class _Errand:
             return self._end(error)
         if not isinstance(step, Exchange):
             self.loop.call_later(step, self.advance)
-        elif wire := self.site.pool.take(step.server):
+        elif outcome and self.site.waiting:  # an errand that never ends must not keep its turn
+            self.site.waiting.append(partial(self._exchange, step))
+            self.site.pass_turn()
+        else:
+            self._exchange(step)
+
+    def _exchange(self, step: Exchange) -> None:
+        if wire := self.site.pool.take(step.server):
             wire.exchange(step, self.advance)
         else:
             self.connecting = self.loop.create_task(_connect(step, self.site.pool))
@@ -108,6 +127,7 @@ class _Errand:
 
     def _end(self, error: BaseException | None) -> None:
         self.site.errands.discard(self)
+        self.site.pass_turn()
         self.steps.close()
         if not self.done.cancelled():
             self.done.set_exception(error) if error else self.done.set_result(None)
@@ -129,9 +149,24 @@ async def _connect(step: Exchange, pool: Pool[_Wire]) -> _Wire:
 class _Site:
     """What a store has on one loop."""
 
-    def __init__(self) -> None:
-        self.pool = Pool[_Wire]()
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop, self.pool = loop, Pool[_Wire]()
         self.errands: set[_Errand] = set()
+        self.free_turns = _MAX_EXCHANGES
+        self.waiting: deque[Callable[[], None]] = deque()  # with no timeout: a crowd is not an outage
+
+    def in_turn(self, go: Callable[[], None]) -> None:
+        if self.free_turns:
+            self.free_turns -= 1
+            go()
+        else:
+            self.waiting.append(go)
+
+    def pass_turn(self) -> None:
+        if self.waiting:
+            self.loop.call_soon(self.waiting.popleft())
+        else:
+            self.free_turns += 1
 
     async def close_at_the_end(self) -> AsyncGenerator[None]:
         """A loop finishes async generators when they are dropped and when it shuts down. It has no other such hook."""
@@ -147,23 +182,26 @@ class LoopWires:
     """A store's connections for each event loop."""
 
     def __init__(self) -> None:
-        self.sites: dict[asyncio.AbstractEventLoop, tuple[_Site, Any]] = {}
+        self.sites: dict[Home, tuple[_Site, Any]] = {}
         weakref.finalize(self, self.sites.clear).atexit = False  # before the collector can find open transports
 
     def start(self, steps: Steps[None]) -> "asyncio.Future[None]":
-        """The first step is taken at once."""
-        loop = asyncio.get_running_loop()
-        site, _ = self.sites.get(loop) or self._add(loop)
-        errand = _Errand(steps, site, loop)
-        errand.advance()
+        """The first step is taken at once, unless many errands are under way."""
+        here = home()
+        site, _ = self.sites.get(here) or self._add(here)
+        errand = _Errand(steps, site)
+        site.in_turn(errand.advance)
         return errand.done
 
-    def _add(self, loop: asyncio.AbstractEventLoop) -> tuple[_Site, Any]:
-        for old in list(self.sites):
-            if old.is_closed():
-                self.sites.pop(old, None)
-        site = _Site()
+    def _add(self, here: Home) -> tuple[_Site, Any]:
+        process, loop = here
+        # A parent's sites stay as they are: closing them would take its sockets out of its own poll.
+        idle = [old for owner, old in list(self.sites) if owner == process and not old.is_running()]
+        for age, old in enumerate(reversed(idle)):
+            if old.is_closed() or age >= _MAX_IDLE_LOOPS:
+                self.sites.pop((process, old), None)
+        site = _Site(loop)
         closer = site.close_at_the_end()
         with suppress(StopIteration):
             closer.asend(None).send(None)  # to its yield
-        return self.sites.setdefault(loop, (site, closer))
+        return self.sites.setdefault(here, (site, closer))

@@ -13,6 +13,11 @@ Client = redis.Redis | redis.RedisCluster | redis.asyncio.Redis | redis.asyncio.
 Address = tuple[str, int] | str  # a host and port, or the path of a Unix socket
 
 _LOGIN_OPTIONS = ("db", "username", "password", "credential_provider", "client_name")
+# A URL that other code uses too may tune that code's connections.
+_OTHERS_OPTIONS = {
+    *("socket_timeout", "socket_connect_timeout", "socket_keepalive", "retry_on_timeout", "health_check_interval"),
+    *("max_connections", "protocol", "decode_responses"),
+}
 _TLS_SWITCHES = ("ssl_cert_reqs", "ssl_check_hostname")  # the options for which None or False is not the default
 _TLS_CLASSES = (redis.SSLConnection, redis.asyncio.SSLConnection)
 
@@ -49,12 +54,14 @@ def read_url(url: str, store_options: dict[str, Any]) -> Settings:
         given: dict[str, Any] = dict(parse_url(url.strip()))  # type: ignore[no-untyped-call]
         if parts.fragment or (parts.netloc and "@" in parts.path + parts.query):
             raise ValueError  # a password has spilled out of its place
+        if parts.scheme != "unix" and parts.path.strip("/"):
+            int(parts.path.strip("/"))  # redis-py would take anything else for database 0
         if "timeout" in given:
             given["timeout"] = float(given["timeout"])
     except ValueError:  # whose text may quote the password
         raise ValueError(
             "a Redis URL is redis://user:password@host:port/db, rediss://... or unix:///path, with any special "
-            "characters percent-encoded, and with numbers for its port and timeout"
+            "characters percent-encoded, and with numbers for its port, db and timeout"
         ) from None
     for name in store_options.keys() & given.keys():
         store_options[name] = given.pop(name)
@@ -63,13 +70,18 @@ def read_url(url: str, store_options: dict[str, Any]) -> Settings:
         raise ValueError(f"the store's cluster must be true or false, not {cluster!r}")
     connection_class = given.pop("connection_class", redis.Connection)
     if connection_class is redis.SSLConnection:  # redis-py 5 would not check the name
-        given.setdefault("ssl_check_hostname", given.get("ssl_cert_reqs") != "none")
+        demand = given["ssl_cert_reqs"] = given.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
+        given.setdefault("ssl_check_hostname", demand != "none")
     server = _server(given, connection_class)
-    for name in given.keys() - {"host", "port", "path", *_LOGIN_OPTIONS, *server.options}:
+    for name in given.keys() - {"host", "port", "path", *_LOGIN_OPTIONS, *_OTHERS_OPTIONS, *server.options}:
         raise ValueError(
             f"this store has no option {name!r}, only {', '.join(store_options)}, cluster, db, client_name and, "
             "with rediss://, ssl_*"
         )
+    try:  # or a mistake would pass for an outage at each call
+        connection_class(**server.options)
+    except (redis.RedisError, TypeError) as error:
+        raise ValueError(f"redis-py refuses the URL's options: {error}") from None
     return Settings(server, (server,) if cluster == "true" else ())
 
 

@@ -1,10 +1,10 @@
 """Running steps in the calling thread."""
 
 import os
+import queue
 import socket
 import time
 import weakref
-from queue import SimpleQueue
 from typing import Any
 
 import redis
@@ -56,7 +56,8 @@ class ThreadWires:
 
     def _start_afresh(self) -> None:
         self.pool.close()
-        turns = SimpleQueue[None]()  # a semaphore, but quicker
+        # A quick semaphore. Its class is looked up now, as gevent may have replaced it since the import.
+        turns: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(_MAX_CONNECTIONS):
             turns.put(None)
         self.turns, self.process = turns, os.getpid()

@@ -155,3 +155,51 @@ def test_forked_workers_leave_the_parents_connections_alone(server):
     """
     run_python(code, server.url)
     assert server.client.dbsize() == 7
+
+
+def test_a_burst_of_calls_that_cannot_share_a_round_trip_shares_connections(own_server, run):
+    store = RedisStore(own_server.url, timeout=20)
+    limiters = [Limiter("3/hour", name=str(number), store=store) for number in range(200)]
+
+    async def use(limiter):
+        return [await limiter.aio.allow(), *await limiter.aio.allow_many([""] * 3)]
+
+    async def main():
+        return await asyncio.gather(*map(use, limiters))
+
+    assert run(main()) == [[True, True, True, False]] * 200
+    assert own_server.client.info("stats")["total_connections_received"] < 50
+
+
+def test_loops_that_are_dropped_unclosed_do_not_pile_up_connections(own_server):
+    connected = run_python(
+        """
+        import asyncio, gc, sys, time, redis, fastlimit
+        limiter = fastlimit.Limiter("1/hour", name="a", store=sys.argv[1] + "?timeout=20")
+        for _ in range(150):
+            asyncio.new_event_loop().run_until_complete(limiter.aio.hit())
+        gc.collect()
+        time.sleep(0.2)
+        print(redis.from_url(sys.argv[1]).info()["connected_clients"])
+        """,
+        own_server.url,
+    )
+    assert int(connected) < 60
+
+
+def test_a_child_that_runs_its_parents_loop_has_connections_of_its_own(own_server):
+    run_python(
+        """
+        import asyncio, os, selectors, sys, redis, fastlimit
+        limiter = fastlimit.Limiter("1/hour", name="a", store=sys.argv[1] + "?timeout=20")
+        client = redis.from_url(sys.argv[1])
+        loop = asyncio.SelectorEventLoop(selectors.SelectSelector())
+        loop.run_until_complete(limiter.aio.allow())
+        before = client.info()["total_connections_received"]
+        if os.fork() == 0:
+            os._exit(loop.run_until_complete(limiter.aio.allow()))
+        assert os.wait()[1] == 0
+        assert client.info()["total_connections_received"] == before + 1
+        """,
+        own_server.url,
+    )

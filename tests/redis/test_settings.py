@@ -42,7 +42,7 @@ def test_it_connects_on_first_use(server):
     ("query", "options", "error", "cause"),
     [
         ("?on_eror=allow", {}, ValueError, "no option 'on_eror'"),
-        ("?socket_timeout=1", {}, ValueError, "no option 'socket_timeout'"),
+        ("/db1", {}, ValueError, "port, db and timeout"),
         ("?ssl_ca_certs=a.pem", {}, ValueError, "rediss://"),
         ("?timeout=soon", {}, ValueError, "timeout"),
         ("?cluster=1", {}, ValueError, "true or false"),
@@ -56,6 +56,13 @@ def test_it_connects_on_first_use(server):
 def test_a_bad_option_is_named(redis_url, query, options, error, cause):
     with pytest.raises(error, match=cause):
         RedisStore(redis_url + query, **options)
+
+
+def test_a_url_that_was_written_for_other_code_too(server):
+    assert Limiter("1/hour", name="a", store=f"{server.url}/?socket_timeout=5&decode_responses=True").allow()
+    assert RedisStore(f"rediss://{HOST}?ssl_cert_reqs=CERT_NONE")._settings.server.options["ssl_cert_reqs"] == "none"
+    with pytest.raises(ValueError, match="redis-py refuses"):
+        RedisStore(f"rediss://{HOST}?ssl_cert_reqs=maybe")
 
 
 def test_other_mistakes_are_named(redis, server):
