@@ -136,6 +136,7 @@ class ClientFinder:
         proxies: bytes,
         ipv6_prefix: int,
         header: HeaderReader,
+        rival: HeaderReader | None,
         split: Callable[[str], list[str]] | None,
         private: bytes,
         unexpected: HeaderReader,

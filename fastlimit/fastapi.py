@@ -1,10 +1,10 @@
 """A limit on a FastAPI route or router."""
 
 import inspect
-from collections.abc import Mapping
 from functools import partial
 from inspect import Parameter
-from typing import Any, Unpack, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Union, Unpack, get_args, get_origin
 
 from fastlimit._core import Decision, fields_of
 from fastlimit.asgi import App, problem_app, refuse
@@ -83,17 +83,26 @@ def _as_dependency(function: Any) -> Any:
         return None
     try:
         signature = inspect.signature(function, eval_str=True)
-    except ValueError:  # some builtins have no signature
+    except (ValueError, NameError):  # a builtin with no signature, or a hint that only a type checker knows
         return None
     parameters = list(signature.parameters.values())
-    if not parameters or not _is_request(parameters[0]):
-        return function
-    first, *others = parameters
-    if not any(map(_is_declared, others)):
+    # FastAPI fills any parameter that it is not told about from the query string, so clients would choose their keys.
+    shown = [parameters.pop(0).replace(annotation=HTTPConnection)] if parameters and _is_request(parameters[0]) else []
+    if shown and not any(_is_declared(other) or (_is_required(other) and _is_typed(other)) for other in parameters):
         return None
-    # FastAPI would fill a bare first parameter from the query string, and let clients choose their own key.
+    for parameter in parameters:
+        typed = _is_typed(parameter)
+        if _is_declared(parameter) or (typed and (_is_required(parameter) or len(signature.parameters) == 1)):
+            shown.append(parameter)
+        elif _is_required(parameter) or (typed and parameter.name not in getattr(function, "keywords", ())):
+            raise TypeError(
+                f"any client could set {parameter.name!r} of {function!r} in the query string. Write Query() if that "
+                "is meant, and otherwise bind it with functools.partial or a closure."
+            )
+    if shown == list(signature.parameters.values()):
+        return function  # itself, so that FastAPI's cache and overrides apply to it
     dependency: Any = partial(function)
-    dependency.__signature__ = signature.replace(parameters=[first.replace(annotation=HTTPConnection), *others])
+    dependency.__signature__ = signature.replace(parameters=shown)
     return dependency
 
 
@@ -102,9 +111,22 @@ def _is_declared(parameter: Parameter) -> bool:
     return any(isinstance(mark, params.Depends | params.Param | params.Body) for mark in marks)
 
 
+def _is_typed(parameter: Parameter) -> bool:
+    return parameter.annotation is not Parameter.empty
+
+
+def _is_required(parameter: Parameter) -> bool:
+    variadic = parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+    return parameter.default is Parameter.empty and not variadic
+
+
 def _is_request(parameter: Parameter) -> bool:
-    """Whether its type, if it has one, suits a request: Starlette's are mappings."""
+    """Whether its type, if it has one, is one that a request has."""
     hint = parameter.annotation
-    kinds = [kind for kind in (get_origin(hint) or hint, *get_args(hint)) if isinstance(kind, type)]
-    suits = hint in (Parameter.empty, Any, object) or any(issubclass(kind, Mapping) for kind in kinds)
+    kinds = get_args(hint) if get_origin(hint) in (Annotated, Union, UnionType) else (hint,)
+    suits = any(
+        kind in (Parameter.empty, Any, *HTTPConnection.__mro__)
+        or (isinstance(kind, type) and issubclass(kind, HTTPConnection))
+        for kind in (get_origin(kind) or kind for kind in kinds)
+    )
     return suits and not _is_declared(parameter)

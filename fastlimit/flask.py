@@ -83,7 +83,9 @@ def _repair_routes(app: Flask) -> None:
     if app not in _repaired:
         for endpoint, view in app.view_functions.items():
             limited = getattr(inspect.unwrap(view), _OUTERMOST, None)
-            if limited and not limited.required_methods.routed and _wraps(limited, view):
+            if limited and not limited.required_methods.routed and not _wraps(view, limited):
+                if not _wraps(limited, view):
+                    raise RuntimeError(f"the limit on {endpoint!r} is not in its route; put rate_limit below the route")
                 app.view_functions[endpoint] = limited
         _repaired.add(app)
 

@@ -69,6 +69,8 @@ cdef class HeaderReader:
     cdef str read(self, dict source):
         cdef list lines = []
         if "type" in source:
+            if not isinstance(source["headers"], (list, tuple)):  # an iterator, which the app has yet to read
+                source["headers"] = list(source["headers"])
             for name, value in source["headers"]:
                 for wanted in self.in_scope:
                     if same_name(name, wanted):
@@ -96,6 +98,7 @@ cdef class ClientFinder:
     cdef int hops, ipv6_prefix
     cdef bytes proxies, private
     cdef HeaderReader header, unexpected
+    cdef HeaderReader rival  # X-Forwarded-For, unless that is `header`
     cdef object split  # makes the header a list of hops; None if commas do that
     cdef bint warned
 
@@ -105,12 +108,14 @@ cdef class ClientFinder:
         bytes proxies not None,
         int ipv6_prefix,
         HeaderReader header not None,
+        HeaderReader rival,
         split,
         bytes private not None,
         HeaderReader unexpected not None,
     ):
         self.hops, self.proxies, self.ipv6_prefix = hops, proxies, ipv6_prefix
         self.header, self.split, self.private, self.unexpected = header, split, private, unexpected
+        self.rival = rival
 
     def __call__(self, request):
         return self.key_of(request)
@@ -129,10 +134,25 @@ cdef class ClientFinder:
         elif self.proxies:
             if known and is_among(&address, self.proxies):
                 self.pass_proxies(source, &address)
+            elif known and self.rival is not None:
+                known = not self.is_planted(source, &address)
         elif not self.warned and (not known or is_among(&address, self.private)) and self.unexpected.read(source):
             self.warned = True
             self._warn_of_proxy()
         return address_key(address, self.ipv6_prefix) if known else "unknown"
+
+    @cython.final
+    cdef bint is_planted(self, dict source, const Address* peer) except -1:
+        """Whether the server took the peer from an X-Forwarded-For that the proxies' own header does not bear out.
+
+        uvicorn does that by default, and proxies that write another header pass this one on as the client sent it.
+        """
+        cdef Address named = peer[0]
+        for hop in self.rival.read(source).split(","):
+            if parse_address(hop.strip(), &named) and memcmp(&named, peer, 16) == 0:
+                self.pass_proxies(source, &named)
+                return memcmp(&named, peer, 16) != 0
+        return False
 
     @cython.final
     cdef list forwarded(self, dict source):

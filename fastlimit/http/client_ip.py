@@ -22,7 +22,7 @@ class ClientIP(ClientFinder):
     """A request's key: the client's IPv4 address, or its IPv6 network. Takes a request, a scope or an environ.
 
     `trusted_proxies` is your proxies' networks, or how many of them each request passes through. Without it the
-    key is the socket's peer. With it, `header` is the one that your proxies write; no other is read.
+    key is the socket's peer. With it, `header` is the one that your proxies write; no other gives the key.
     """
 
     __slots__ = ()
@@ -30,7 +30,7 @@ class ClientIP(ClientFinder):
     def __init__(
         self, trusted_proxies: Iterable[Network] | int = (), ipv6_prefix: int = 56, *, header: str = "X-Forwarded-For"
     ) -> None:
-        if isinstance(trusted_proxies, str | bytes):
+        if isinstance(trusted_proxies, bytes | Network):
             raise TypeError(f"trusted_proxies takes a list of networks or a number of hops, not {trusted_proxies!r}")
         if isinstance(trusted_proxies, Iterable):
             hops, proxies = 0, _bounds(trusted_proxies)
@@ -43,6 +43,7 @@ class ClientIP(ClientFinder):
             proxies,
             whole("ipv6_prefix", ipv6_prefix, 1, 128),
             HeaderReader(header),
+            rival=None if header.lower() == "x-forwarded-for" else HeaderReader("X-Forwarded-For"),
             split=forwarded_hops if header.lower() == "forwarded" else None,
             private=_bounds(_PRIVATE),
             unexpected=HeaderReader(header, "X-Forwarded-For", "Forwarded", "X-Real-IP"),

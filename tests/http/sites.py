@@ -36,11 +36,11 @@ def call_wsgi(app, url="/", *, method="GET", peer="203.0.113.7", headers=None):
         return client.request(method, url, headers=headers)
 
 
-def call_asgi(app, url="/", *, method="GET", peer="203.0.113.7", headers=None):
+def call_asgi(app, url="/", *, method="GET", peer="203.0.113.7", headers=None, json=None):
     async def call():
         transport = httpx.ASGITransport(app, client=(peer, 5000))
         async with httpx.AsyncClient(transport=transport, base_url="http://site") as client:
-            return await client.request(method, url, headers=headers)
+            return await client.request(method, url, headers=headers, json=json)
 
     return asyncio.run(call())
 

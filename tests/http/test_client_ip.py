@@ -146,3 +146,21 @@ def test_bad_settings(options, error, message):
 def test_something_that_is_no_request():
     with pytest.raises(TypeError, match="not str"):
         ClientIP()("203.0.113.7")
+
+
+@pytest.mark.parametrize(("rewritten", "key"), [("203.0.113.7", "203.0.113.7"), ("198.51.100.9", "unknown")])
+def test_a_peer_that_the_server_took_from_another_header_must_agree_with_the_proxys(rewritten, key):
+    scope = as_scope(rewritten, f"192.0.2.200, {rewritten}")
+    scope["headers"].append((b"x-real-ip", b"203.0.113.7"))
+    assert ClientIP(["127.0.0.1"], header="X-Real-IP")(scope) == key
+
+
+def test_a_bare_network_is_not_taken_for_a_list_of_them():
+    with pytest.raises(TypeError, match="list of networks"):
+        ClientIP(ipaddress.ip_network("10.0.0.0/8"))
+
+
+def test_an_iterator_of_headers_is_left_for_the_app():
+    scope = {"type": "http", "client": None, "headers": iter([(b"authorization", b"secret")])}
+    ClientIP()(scope)
+    assert list(scope["headers"]) == [(b"authorization", b"secret")]

@@ -250,3 +250,47 @@ def test_django_middleware_covers_unknown_paths():
 def test_django_says_how_to_limit_a_class():
     with pytest.raises(TypeError, match="method_decorator"):
         django_limit(limiter("1/hour"))(View)
+
+
+def test_flask_fails_loudly_on_a_limit_that_it_cannot_put_in_its_route():
+    app = flask.Flask(__name__)
+    app.testing = True
+
+    def view():
+        return ""
+
+    app.route("/")(passing(view))
+    flask_limit(limiter("1/hour"))(view)
+    with pytest.raises(RuntimeError, match="below the route"):
+        app.test_client().get("/")
+
+
+def test_fastapi_lets_no_client_set_a_callables_own_parameters():
+    def key(request, user=Depends(lambda: "ann"), prefix="search"):  # noqa: B008
+        return prefix + user
+
+    def cost(user=Depends(lambda: "ann"), weight: int = 5):  # noqa: B008
+        return weight
+
+    app = fastapi_app(RateLimit(limiter("2/hour"), key=key, cost=partial(cost, weight=2)))
+    queries = ["", "?prefix=other", "?weight=0"]
+    assert [call_asgi(app, f"/{query}").status_code for query in queries] == [200, 429, 429]
+    with pytest.raises(TypeError, match="'weight'"):
+        RateLimit(limiter("2/hour"), cost=cost)
+
+
+def test_fastapi_tells_a_request_from_a_body_and_a_path():
+    def cost(items: list[dict]):
+        return len(items)
+
+    def key(request: fastapi.Request, account: int):
+        return account
+
+    def unknown_at_run_time(request: "OnlyForTypeCheckers"):  # noqa: F821
+        return budget
+
+    app, budget = fastapi.FastAPI(), limiter("10/hour")
+    limit = RateLimit(unknown_at_run_time, key=key, cost=cost)
+    app.post("/{account}", dependencies=[limit])(lambda: None)
+    assert call_asgi(app, "/7", method="POST", json=[{}] * 3).status_code == 200
+    assert budget.peek(7).remaining == 7
