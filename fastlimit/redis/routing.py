@@ -7,7 +7,7 @@ sent again only if it is known not to have run.
 import random
 from collections import defaultdict
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -35,6 +35,20 @@ _GUIDES_ASKED = 3  # in one search, which takes a timeout at most
 _SEARCH_INTERVAL = 0.1  # seconds
 
 
+@dataclass(slots=True)
+class Rest:
+    """Of a server that has failed."""
+
+    until: float
+    failure: Failure
+    triers: dict[float, object] = field(default_factory=dict)
+
+    def try_end(self, now: float, timeout: float) -> bool:
+        """True for one of the threads that ask at once. Should that one vanish, another gets to try in `timeout`."""
+        me = object()
+        return now >= self.until and self.triers.setdefault((now - self.until) // timeout, me) is me
+
+
 class Router:
     def __init__(self, settings: Settings, timeout: float) -> None:
         self.settings, self.timeout = settings, timeout
@@ -45,7 +59,7 @@ class Router:
             self.owners[0] = settings.server
         self.guides = list(settings.guides)
         self.in_doubt, self.next_search = False, 0.0
-        self.resting: dict[Server, tuple[float, Failure]] = {}  # servers that failed: until when, and how
+        self.resting: dict[Server, Rest] = {}
 
     def slot(self, name: bytes) -> int:
         return key_slot(name) if self.is_cluster else 0
@@ -117,14 +131,13 @@ class Router:
         """A server that failed is left alone for twice as long as it took to. Then one caller tries it."""
         start = monotonic()
         if rest := self.resting.get(server):
-            until, failure = rest
-            if start < until:
-                return [failure] * len(commands)
-            self.resting[server] = start + timeout, failure
+            if not rest.try_end(start, timeout):
+                return [rest.failure] * len(commands)
+            self.resting[server] = Rest(start + timeout, rest.failure)
         replies: list[Any] | Failure = yield Exchange(server, commands, timeout)
         if isinstance(replies, Failure):
             end = monotonic()
-            self.resting[server] = end + 2 * min(end - start, timeout), Failure(UNSENT, replies.text)
+            self.resting[server] = Rest(end + 2 * min(end - start, timeout), Failure(UNSENT, replies.text))
             self.in_doubt = bool(self.guides)
             return [replies] * len(commands)
         if rest:
