@@ -34,11 +34,11 @@ class AsyncLimiter:
         self._ledger = _AsyncTable(ledger) if isinstance(ledger, TableLedger) else ledger.aio
 
     async def allow(self, key: Key = "", cost: Cost = 1) -> bool:
-        decision = self._at_once(key, cost, True, FOREVER)
+        decision = self._hit_at_once(key, cost)
         return (await self._decide(key, cost, True, FOREVER) if decision is None else decision).allowed
 
     async def hit(self, key: Key = "", cost: Cost = 1) -> Decision:
-        decision = self._at_once(key, cost, True, FOREVER)
+        decision = self._hit_at_once(key, cost)
         return await self._decide(key, cost, True, FOREVER) if decision is None else decision
 
     async def peek(self, key: Key = "", cost: Cost = 1) -> Decision:
@@ -70,9 +70,9 @@ class AsyncLimiter:
         await self._ledger.clear()
         self._limiter._changed(None, forgotten=True)
 
-    def _at_once(self, key: Key, cost: Cost, consume: bool, max_delay_ns: int) -> Decision | None:
+    def _hit_at_once(self, key: Key, cost: Cost) -> Decision | None:
         try:
-            return self._limiter._decide(key, cost, consume, max_delay_ns, False) if self._local else None
+            return self._limiter._decide(key, cost, True, FOREVER, False) if self._local else None
         except LockTimeout:
             return None
 

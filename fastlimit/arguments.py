@@ -1,7 +1,9 @@
-"""The types of the verbs' arguments."""
+"""The verbs' arguments: their types, and checking those that are given ahead of any call."""
 
 from collections.abc import Sequence
-from typing import Protocol, SupportsIndex
+from typing import Any, Protocol, SupportsIndex
+
+from fastlimit._core import Gate, key_bytes
 
 Key = str | bytes | SupportsIndex
 Cost = SupportsIndex | tuple[SupportsIndex, ...]
@@ -15,3 +17,11 @@ class Array(Protocol):
 
 Keys = Sequence[Key] | Array
 Costs = SupportsIndex | Sequence[Cost] | Array
+
+
+def check_constants(limiter: object, key: Any, cost: Any) -> None:
+    """Each may be a callable, whose result can only be checked at the call."""
+    if not callable(key):
+        key_bytes(key)
+    if isinstance(limiter, Gate) and not callable(cost):
+        limiter._costs(cost)

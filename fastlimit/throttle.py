@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from fastlimit._checks import Seconds
-from fastlimit._core import Decision, key_bytes
-from fastlimit.arguments import Cost, Key
+from fastlimit._core import Decision
+from fastlimit.arguments import Cost, Key, check_constants
 from fastlimit.waiting.turn import timeout_ns, wait_in_task
 
 if TYPE_CHECKING:
@@ -76,10 +76,7 @@ class Throttle:
                 "throttle cannot tell whether to pace a generator's calls or its items; "
                 "put `with limiter.throttle():` or `async with` in its body, around what is to be paced"
             )
-        if not callable(self._key):
-            key_bytes(self._key)
-        if not callable(self._cost):
-            self._limiter._costs(self._cost)
+        check_constants(self._limiter, self._key, self._cost)
         timeout_ns(self._timeout)
 
 

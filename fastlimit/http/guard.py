@@ -8,10 +8,11 @@ from typing import Any
 
 from fastlimit._checks import flag
 from fastlimit._core import Checkpoint, Decision
+from fastlimit.arguments import check_constants
 from fastlimit.errors import StoreError
 from fastlimit.http.client_ip import ClientIP
 from fastlimit.http.fields import DIALECTS, Dialect, retry_after
-from fastlimit.http.options import Limiters, check_callable, check_constants, check_site_limiter
+from fastlimit.http.options import Limiters, check_callable, check_site_limiter
 from fastlimit.http.problems import EXCEEDED, NEVER_FITS, UNAVAILABLE, Problem
 from fastlimit.limiter import Limiter
 from fastlimit.waiting.sleeps import sleeps_through

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, TypedDict, TypeVar
 
-from fastlimit._core import Decision, key_bytes
+from fastlimit._core import Decision
 from fastlimit.arguments import Cost, Key
 from fastlimit.http.fields import Dialect
 from fastlimit.limiter import Limiter
@@ -37,13 +37,6 @@ def check_site_limiter(limiter: Limiter) -> None:
             "store='memory://' for one process, store='shared:///var/run/app' for all workers on a host, or "
             "store='redis://...' for all hosts. The last two also need a name=."
         )
-
-
-def check_constants(limiter: Limiters, key: Any, cost: Any) -> None:
-    if not callable(key):
-        key_bytes(key)
-    if isinstance(limiter, Limiter) and not callable(cost):
-        limiter._costs(cost)
 
 
 def check_callable(name: str, function: Any, *parameters: str, blocking: bool = False) -> None:

@@ -8,10 +8,10 @@ from http import HTTPStatus
 from typing import Generic, TypeVar
 
 from fastlimit._checks import SECOND, Seconds
-from fastlimit.arguments import Cost, Key
+from fastlimit.arguments import Cost, Key, check_constants
 from fastlimit.clock import reader
 from fastlimit.http.fields import RETRY_AFTER
-from fastlimit.http.options import check_callable, check_constants, check_limiter
+from fastlimit.http.options import check_callable, check_limiter
 from fastlimit.limiter import Limiter
 from fastlimit.waiting.turn import timeout_ns
 

@@ -7,8 +7,8 @@ from struct import Struct
 from typing import NamedTuple
 
 from fastlimit._checks import SECOND
-from fastlimit._core import FOREVER, Decision, make_decision, now_ns
-from fastlimit.clock import ManualClock
+from fastlimit._core import FOREVER, Decision, make_decision
+from fastlimit.clock import ManualClock, reader
 from fastlimit.policies import Numbers, Policy, Routine
 from fastlimit.redis.resp import Failure, bulk
 from fastlimit.redis.script import script_for
@@ -61,16 +61,13 @@ class Era:
     def __init__(
         self, policies: tuple[Policy, ...], clock: ManualClock | None, *, as_update: bool, after: "Era | None" = None
     ) -> None:
-        self.policies, self.clock = policies, clock
+        self.policies, self.clock, self.now = policies, clock, reader(clock)
         self.process: int = after.process if after else os.getpid()
         self.numbers = [policy._numbers() for policy in policies]
         self.script = script_for(frozenset(numbers.routine for numbers in self.numbers))
         self.allow_format, self.decide_format = Struct(f">B{len(policies)}Q"), Struct(f">BQI{len(policies)}Q")
-        start = _Start(os.urandom(6), self.numbers, not as_update, self._now() if as_update else 0)
+        start = _Start(os.urandom(6), self.numbers, not as_update, self.now() if as_update else 0)
         self._remember([start, *after.starts][:_ERAS_KEPT] if after else [start])
-
-    def _now(self) -> int:
-        return self.clock.now_ns if self.clock else now_ns()
 
     def _remember(self, starts: list[_Start]) -> None:
         self.starts = starts  # newest first
@@ -100,7 +97,7 @@ class Era:
         # For speed, the command is written here rather than by resp.command.
         names = [b"$%d\r\n%b\r\n" % (len(name), name) for request in requests for name in request.names]
         count, bodies = b"%d" % len(names), b"".join([request.body for request in requests])
-        clock = _CLOCK.pack(self.clock is not None, *divmod(self._now(), SECOND))
+        clock = _CLOCK.pack(self.clock is not None, *divmod(self.now(), SECOND))
         size = 5 + len(names) + len(self.policies)
         arguments = size, self.script, len(count), count, b"".join(names), clock, len(bodies), bodies, self.rules
         return b"*%d\r\n%b$%d\r\n%b\r\n%b$13\r\n%b\r\n$%d\r\n%b\r\n%b" % arguments

@@ -41,21 +41,22 @@ def timeout_ns(timeout: Seconds | None) -> int:
 
 
 class Turn:
-    __slots__ = ("deadline", "for_site", "free", "limiter", "room", "waiter")
+    __slots__ = ("deadline", "for_site", "free", "limiter", "room", "timeout_ns", "waiter")
 
     def __init__(self, limiter: "Limiter", waiter: Waiter, cost: Cost, timeout: Seconds | None) -> None:
         self.limiter, self.waiter, self.room = limiter, waiter, room_of(limiter)
         self.free = not any(limiter._costs(cost))
-        self.deadline = min(self.room.now() + timeout_ns(timeout), FOREVER - 1)
+        self.timeout_ns = timeout_ns(timeout)
+        self.deadline = min(self.room.now() + self.timeout_ns, FOREVER - 1)
         self.for_site = SITE in self.room.lines
 
-    def steps(self, timeout: Seconds | None) -> Steps:
+    def steps(self) -> Steps:
         room, key = self.room, self.waiter.key
         decision = None
         if not room.paused_until(key) and (self.free or not room.holds(key)):
             # With no one ahead, ask before lining up: callers of a remote store then overlap their round trips.
-            decision = yield from self._ask(True, FOREVER if self.free else timeout_ns(timeout))
-            if decision._wait_ns > timeout_ns(timeout) or decision._wait_ns == FOREVER:
+            decision = yield from self._ask(True, FOREVER if self.free else self.timeout_ns)
+            if decision._wait_ns > self.timeout_ns or decision._wait_ns == FOREVER:
                 raise RateLimitExceeded(decision)
         while True:
             if not decision:
@@ -129,7 +130,7 @@ class Turn:
 def wait_in_thread(limiter: "Limiter", key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
     waiter = ThreadWaiter(key_bytes(key))
     turn = Turn(limiter, waiter, cost, timeout)
-    steps, answer = turn.steps(timeout), None
+    steps, answer = turn.steps(), None
     try:
         while True:
             try:
@@ -154,7 +155,7 @@ def wait_in_thread(limiter: "Limiter", key: Key, cost: Cost, timeout: Seconds | 
 async def wait_in_task(limiter: "Limiter", key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
     waiter = TaskWaiter(key_bytes(key))
     turn = Turn(limiter, waiter, cost, timeout)
-    steps, answer = turn.steps(timeout), None
+    steps, answer = turn.steps(), None
     try:
         while True:
             try:
