@@ -104,6 +104,13 @@ def _attach_once(
     return store._attach(policies, name, clock)
 
 
+def app_directory(app: str) -> Path:
+    """The directory of `shared://APP`. No environment variable moves it, so a service, cron and a shell agree."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", app):
+        raise ValueError("in 'shared://APP', APP is a word of up to 64 letters, digits, dots, hyphens and underscores")
+    return Path(f"/tmp/fastlimit-{os.geteuid()}-{app}")
+
+
 def _make_directory(directory: Path) -> None:
     directory.mkdir(0o700, parents=True, exist_ok=True)
     for step in (directory, *directory.parents):

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from fastlimit.memory import MemoryStore
 from fastlimit.redis import RedisStore
-from fastlimit.shared import SharedStore
+from fastlimit.shared import SharedStore, app_directory
 from fastlimit.store import Store
 
 _TABLE_OPTIONS: dict[str, Callable[[str], Any]] = {"max_bytes": int, "when_full": str}
@@ -19,11 +19,14 @@ def store_from_url(url: str) -> Store:
     parts = urlsplit(url.strip())
     if parts.scheme == "memory" and not parts.netloc and parts.path in ("", "/"):
         return MemoryStore(**_options(parts.query, _TABLE_OPTIONS))
-    if parts.scheme == "shared" and not parts.netloc and parts.path and not parts.fragment:
-        return SharedStore(unquote(parts.path), **_options(parts.query, _TABLE_OPTIONS))
+    if parts.scheme == "shared" and not parts.fragment:
+        if parts.netloc and parts.path in ("", "/"):
+            return SharedStore(app_directory(parts.netloc), **_options(parts.query, _TABLE_OPTIONS))
+        if parts.path and not parts.netloc:
+            return SharedStore(unquote(parts.path), **_options(parts.query, _TABLE_OPTIONS))
     raise ValueError(
-        "a store's URL is 'memory://', 'shared:///a/directory' (with three slashes), 'redis://host', 'rediss://host' "
-        "or 'unix:///a/redis.sock', and any options as a query"
+        "a store's URL is 'memory://', 'shared://myapp', 'shared:///a/directory' (with three slashes), 'redis://host', "
+        "'rediss://host' or 'unix:///a/redis.sock', and any options as a query"
     )
 
 

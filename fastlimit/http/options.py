@@ -34,7 +34,7 @@ def check_site_limiter(limiter: Limiter) -> None:
     if limiter._store is None:
         raise ValueError(
             f"{limiter} needs a store=, or four workers would each count alone and admit four times the limit. Choose "
-            "store='memory://' for one process, store='shared:///var/run/app' for all workers on a host, or "
+            "store='memory://' for one process, store='shared://myapp' for all workers on a host, or "
             "store='redis://...' for all hosts. The last two also need a name=."
         )
 
