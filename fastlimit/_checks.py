@@ -11,6 +11,8 @@ from typing import SupportsIndex
 SECOND = 10**9
 DAY = 86_400 * SECOND
 
+_MAX_EXPONENT = 1000  # of a Decimal, whose conversion computes that power of ten
+
 Seconds = float | Fraction | Decimal | timedelta
 
 
@@ -36,6 +38,8 @@ def nanoseconds(name: str, seconds: Seconds) -> int:
         given = Fraction(given // timedelta(microseconds=1), 10**6)
     if isinstance(given, bool) or not isinstance(given, Real | Decimal):
         raise TypeError(f"{name} must be a number of seconds or a timedelta, not {type(given).__name__}")
+    if isinstance(given, Decimal) and given.is_finite() and abs(int(given.as_tuple().exponent)) > _MAX_EXPONENT:
+        raise ValueError(f"{name} has more than {_MAX_EXPONENT} digits before or after its point")
     if isinstance(given, Rational):
         exact = Fraction(int(given.numerator), int(given.denominator))
     elif math.isfinite(given):

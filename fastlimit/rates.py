@@ -1,5 +1,6 @@
 """Rates, and the strings that spell them."""
 
+import math
 import re
 from dataclasses import dataclass
 from decimal import Decimal
@@ -25,8 +26,9 @@ _UNIT_NAMES = {
 _UNITS = {name: length for length, names in _UNIT_NAMES.items() for name in names.split()}
 
 _NUMBER = r"[0-9]{1,3}(?:\ [0-9]{3})+ | [0-9]+(?:_[0-9]+)*(?:\.[0-9]+)? | \.[0-9]+"
+# A count may have a negative exponent, as Python prints a small float.
 _RATE = re.compile(
-    rf"""(?P<count>{_NUMBER}) \ ? (?:r|reqs?|requests?)? \ ?
+    rf"""(?P<count>(?:{_NUMBER}) (?:e-[0-9][0-9]?)?) \ ? (?:r|reqs?|requests?)? \ ?
     (?:/|per) \ ? (?P<multiple>{_NUMBER})? \ ? (?P<unit>[a-z]*)""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
@@ -90,10 +92,13 @@ def _parse_clause(clause: str) -> Rate:
     if unit is None:
         raise ValueError(f"the unit {match['unit']!r} is not one of ms, second, minute, hour, day, week, month, year")
     count = _parse_number(match["count"])
-    period_ns = _parse_number(match["multiple"] or "1") * unit * count.denominator
+    period_ns = _parse_number(match["multiple"] or "1") * unit
     if period_ns.denominator != 1:
         raise ValueError("the period is not a whole number of nanoseconds")
-    return Rate(count.numerator, period_ns / SECOND)
+    if abs(count - round(count)) * 10**9 <= round(count):
+        return Rate(round(count), period_ns / SECOND)
+    # The count rounds up and the period stretches, which keeps the mean and adds less than one to the burst.
+    return Rate(math.ceil(count), Fraction(math.ceil(period_ns * math.ceil(count) / count), SECOND))
 
 
 def _parse_number(digits: str) -> Fraction:

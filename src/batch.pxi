@@ -12,12 +12,24 @@ from batches cimport Work
 from fingerprint cimport Integer, Secrets
 from integers cimport Integers
 
+from itertools import islice
+
+
+cdef object MAX_SEQUENCE = 10**8  # Its snapshot can take 40 bytes for each item.
+cdef object MAX_ARRAY = 2**32
+
 
 cdef uint64_t* new_words(Py_ssize_t count) except NULL:
-    cdef uint64_t* words = <uint64_t*>PyMem_Malloc(count * sizeof(uint64_t)) if count < 1LL << 56 else NULL
+    cdef uint64_t* words = <uint64_t*>PyMem_Malloc(count * sizeof(uint64_t))
     if not words:
         raise MemoryError(f"no memory for a batch of {count}")
     return words
+
+
+cdef int check_length(str name, length, most) except -1:
+    if length > most:
+        raise ValueError(f"a batch takes at most {most:,} {name} of this type; give them in slices")
+    return 0
 
 
 @cython.final
@@ -39,8 +51,15 @@ cdef class Column:
             if self.buffer.ndim != 1:
                 raise TypeError(f"{name} must have one dimension, not {self.buffer.ndim}")
             if self.view_integers():
+                check_length(name, self.size, MAX_ARRAY)
                 return
-        self.items = tuple(values)
+        try:
+            length = len(values)
+        except OverflowError:
+            length = MAX_SEQUENCE + 1
+        check_length(name, length, MAX_SEQUENCE)
+        # Another kind of sequence may yield more than its length, even without end.
+        self.items = tuple(values if type(values) in (list, tuple) else islice(values, length))
         self.size = len(self.items)
 
     def __dealloc__(self):
@@ -102,7 +121,7 @@ cdef class Batch:
         cdef Integer cost
         if column.size != self.keys.size:
             raise ValueError(f"expected one cost for each of the {self.keys.size} keys, got {column.size}")
-        cdef uint64_t* row = new_words(min(column.size, 1LL << 56) * self.width)
+        cdef uint64_t* row = new_words(column.size * self.width)
         self.work.costs, self.work.row_step = row, self.width
         for index in range(column.size):
             cost = integers.item(&column.integers, index) if column.items is None else Integer(0, True)

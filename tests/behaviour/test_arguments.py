@@ -181,3 +181,18 @@ def test_a_list_that_changes_under_a_batch(make):
 
     keys = [Vandal(), *map(str, range(3))]
     assert list(make("1/minute").allow_many(keys)) == [True, True, False, True]
+
+
+@pytest.mark.parametrize(
+    "huge", [range(10**12), range(10**30), np.broadcast_to(1, 10**12)], ids=["range", "wider", "array"]
+)
+def test_a_batch_past_the_limit_is_refused_at_once(make, huge):
+    with pytest.raises(ValueError, match=r"at most .* keys"):
+        make("1/s").allow_many(huge)
+    with pytest.raises(ValueError, match=r"at most .* costs"):
+        make("1/s").allow_many([1], huge)
+
+
+def test_a_sequence_that_never_ends_is_read_to_its_length(make):
+    endless = type("Endless", (), {"__len__": lambda self: 2, "__getitem__": lambda self, index: "key"})
+    assert list(make("1/s").allow_many(endless())) == [True, False]
