@@ -23,10 +23,11 @@ lint: build $(VENV)/.has-test $(VENV)/.has-lint
 	PATH="$(BIN):$$PATH" cython-lint src/*.p*
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest fastlimit._core
+	$(BIN)/python -m checks.doc_types
 
 # Needs the cross compilers of .ci/install-packages.
-platforms:
-	checks/platform/run
+platforms: build $(VENV)/.has-cross
+	checks/platform/run $(VENV)
 
 bench: build $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python -m pytest benchmarks --benchmark-columns=median,iqr $(ARGS)

@@ -20,6 +20,7 @@ else:
         "-fno-strict-aliasing",  # cells, logs and rules are viewed through more than one type
         "-fno-tree-slp-vectorize",  # copying small structs as vectors stalls on their fields' stores
         "-fvisibility=hidden",
+        "-Werror=implicit-function-declaration",  # or a missing builtin gives a module that will not load
         # Cython cannot say "always inline", but passes on this calling convention, which 64-bit targets lack.
         "-D__fastcall=__attribute__((always_inline))",
         *(["-Wall", "-Werror"] if strict else []),

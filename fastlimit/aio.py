@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
 from fastlimit._checks import SECOND, Seconds
-from fastlimit._core import FOREVER, Batch, Decision, TableLedger, key_bytes
+from fastlimit._core import FOREVER, Batch, Decision, TableLedger, key_bytes, now_ns
 from fastlimit.arguments import Cost, Costs, Key, Keys
 from fastlimit.errors import LockTimeout, StoreError
 from fastlimit.waiting.turn import wait_in_task
@@ -13,7 +13,8 @@ from fastlimit.waiting.turn import wait_in_task
 if TYPE_CHECKING:
     from fastlimit.limiter import Limiter
 
-_NAP_NS = SECOND // 1000
+_SHORTEST_NAP_NS = SECOND // 1000
+_LONGEST_NAP_NS = SECOND // 20  # less than the tick by which a lock ages
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
@@ -72,15 +73,17 @@ class AsyncLimiter:
 
     def _hit_at_once(self, key: Key, cost: Cost) -> Decision | None:
         try:
-            return self._limiter._decide(key, cost, True, FOREVER, False) if self._local else None
+            return self._limiter._decide(key, cost, True, FOREVER, 0) if self._local else None
         except LockTimeout:
             return None
 
-    async def _decide(self, key: Key, cost: Cost, consume: bool, max_delay_ns: int) -> Decision:
-        limiter, ledger = self._limiter, self._ledger
+    async def _decide(
+        self, key: Key, cost: Cost, consume: bool, max_delay_ns: int, patience: int = FOREVER
+    ) -> Decision:
+        limiter, ledger, key = self._limiter, self._ledger, key_bytes(key)
         if isinstance(ledger, _AsyncTable):
-            return await ledger.persist(limiter._decide, key, cost, consume, max_delay_ns)
-        answer = await ledger.decide(key_bytes(key), limiter._costs(cost), consume, max_delay_ns)
+            return await ledger.persist(limiter._decide, key, cost, consume, max_delay_ns, patience=patience)
+        answer = await ledger.decide(key, limiter._costs(cost), consume, max_delay_ns)
         return limiter._issue(answer, key, cost, consume)
 
 
@@ -90,13 +93,17 @@ class _AsyncTable:
     def __init__(self, table: TableLedger) -> None:
         self.table = table
 
-    async def persist(self, verb: Callable[[*Arguments, bool], Result], *arguments: *Arguments) -> Result:
-        for _ in range(self.table.patience_ns // _NAP_NS):  # counted, as a busy loop says nothing of the lock's holder
+    async def persist(
+        self, verb: Callable[[*Arguments, int], Result], *arguments: *Arguments, patience: int = FOREVER
+    ) -> Result:
+        start = now_ns()
+        while True:
             try:
-                return verb(*arguments, False)
+                return verb(*arguments, 0)
             except LockTimeout:
-                await asyncio.sleep(_NAP_NS / SECOND)
-        return verb(*arguments, False)
+                if (waited := now_ns() - start) >= patience:
+                    raise
+            await asyncio.sleep(min(max(waited // 4, _SHORTEST_NAP_NS), _LONGEST_NAP_NS) / SECOND)
 
     async def allow_many(self, batch: Batch) -> None:
         while await self.persist(self.table.allow_many, batch):

@@ -34,4 +34,4 @@ class StoreError(FastlimitError):
 
 
 class LockTimeout(StoreError):
-    """A table's lock stayed taken for longer than the caller would wait."""
+    """A table's lock stayed taken for longer than the caller would wait. It never reaches users."""

@@ -10,12 +10,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from weakref import WeakSet
 
 from fastlimit._checks import SECOND
-from fastlimit._core import SharedLedger, now_ns
+from fastlimit._core import SharedLedger, boot_id, now_ns
 from fastlimit.clock import ManualClock
 from fastlimit.errors import StoreError
 from fastlimit.memory import DEFAULT_MAX_BYTES, WhenFull, check_table_options
@@ -23,12 +22,14 @@ from fastlimit.policies import Policy, identity
 from fastlimit.store import Ledger, Store
 
 _log = logging.getLogger("fastlimit")
-_attached: WeakSet[SharedLedger] = WeakSet()
+
+_APP_DIRECTORIES = "/tmp/fastlimit-"
+_FILE_MODE = 0o600 | stat.S_ISVTX  # systemd's cleaner of /tmp spares sticky files.
 
 
 @dataclass(frozen=True, slots=True)
 class SharedStore(Store):
-    """State for all of one user's processes on a Linux host, in a file for each limiter. It outlives them.
+    """State for all of one user's processes on a host, in a file for each limiter. It outlives them.
 
     Limiters share state if they have the same directory, name and kinds of policy. `max_bytes` and `when_full`
     are as for MemoryStore, but a file keeps the `max_bytes` that it was created with.
@@ -42,8 +43,7 @@ class SharedStore(Store):
 
     def __post_init__(self) -> None:
         check_table_options(self.max_bytes, self.when_full)
-        if sys.platform != "linux":
-            raise StoreError("SharedStore works only on Linux; use a RedisStore to share limits here")
+        _check_platform()
         if not os.fspath(self.directory):
             raise ValueError("a SharedStore's directory must not be empty")
         # Absolute, so that a process with another working directory finds the same files.
@@ -72,17 +72,15 @@ class SharedStore(Store):
     def _attach(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
         path, digest = self._locate(policies, name)
 
-        def ledger_on(descriptor: int) -> SharedLedger:
-            return SharedLedger(policies, clock, self.when_full == "allow", str(path), descriptor, digest)
-
+        new_ledger = partial(SharedLedger, policies, clock, self.when_full == "allow", str(path), digest)
         try:
             _make_directory(path.parent)
             if not os.path.lexists(path):
-                _create(path, lambda draft: ledger_on(draft).create(self.max_bytes))
+                _create(path, lambda draft: new_ledger().create(draft, self.max_bytes))
             try:
                 with _open_private(path) as descriptor:
-                    ledger = ledger_on(descriptor)
-                max_bytes = ledger.attach(_boot(), _namespace_offset(), now_ns())
+                    ledger = new_ledger()
+                    max_bytes = ledger.attach(descriptor, _boot(), _namespace_offset(), now_ns())
             except ValueError as error:
                 raise StoreError(
                     f"cannot use {path}: {error}. Choose another directory or name; or stop the processes that use "
@@ -92,7 +90,6 @@ class SharedStore(Store):
             raise StoreError(f"cannot open {path}: {error}") from error
         if max_bytes != self.max_bytes:
             _log.warning("%s keeps max_bytes=%d; to change that, stop its processes and remove it", path, max_bytes)
-        _attached.add(ledger)
         return ledger
 
 
@@ -104,25 +101,45 @@ def _attach_once(
     return store._attach(policies, name, clock)
 
 
+def _check_platform() -> None:
+    if sys.platform not in ("linux", "darwin"):
+        raise StoreError("SharedStore works only on Linux and macOS; use a RedisStore to share limits here")
+
+
 def app_directory(app: str) -> Path:
     """The directory of `shared://APP`. No environment variable moves it, so a service, cron and a shell agree."""
+    _check_platform()
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", app):
         raise ValueError("in 'shared://APP', APP is a word of up to 64 letters, digits, dots, hyphens and underscores")
-    return Path(f"/tmp/fastlimit-{os.geteuid()}-{app}")
+    return Path(f"{_APP_DIRECTORIES}{os.geteuid()}-{app}")
 
 
 def _make_directory(directory: Path) -> None:
-    directory.mkdir(0o700, parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        directory.mkdir(0o700, parents=True)
+        directory.chmod(0o700)  # whatever the umask
+    if str(directory).startswith(_APP_DIRECTORIES) and directory.parent == Path(_APP_DIRECTORIES).parent:
+        _check_private(directory)
     for step in (directory, *directory.parents):
         status = step.lstat()
         if stat.S_ISLNK(status.st_mode) and status.st_uid not in (0, os.geteuid()):
             raise PermissionError(f"{step} is another user's symbolic link")
 
 
+def _check_private(directory: Path) -> None:
+    """Anyone can make a directory in /tmp, and so could have made this one first."""
+    status = directory.lstat()
+    # Kubernetes' fsGroup opens a volume's directories to the pod's own group, and marks them set-group-ID.
+    others = 0o007 if status.st_mode & stat.S_ISGID else 0o077
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & others:
+        raise PermissionError(f"{directory} is another user's, is open to others, or is not a directory")
+
+
 def _create(path: Path, fill: Callable[[int], None]) -> None:
     """The file appears whole or not at all, and of those who race to create it, one wins."""
     descriptor, draft = tempfile.mkstemp(".draft", path.name, path.parent)
     try:
+        _protect(descriptor)
         fill(descriptor)
         os.fsync(descriptor)
         with suppress(FileExistsError, FileNotFoundError):  # another won, and may have removed this draft
@@ -144,30 +161,29 @@ def _open_private(path: Path) -> Iterator[int]:
         status = os.fstat(descriptor)
         if status.st_uid != os.geteuid():
             raise ValueError(f"it belongs to another user (uid {status.st_uid})")
-        if status.st_mode & 0o077:
+        if status.st_mode & 0o007:
             raise ValueError("other users have access to it, so its mode must be set back to 600")
         yield descriptor
+        if stat.S_IMODE(status.st_mode) != _FILE_MODE:  # Kubernetes' fsGroup makes it 660 whenever a pod starts.
+            _protect(descriptor)
     finally:
         os.close(descriptor)
 
 
+def _protect(descriptor: int) -> None:
+    os.fchmod(descriptor, 0o600)
+    with suppress(OSError):  # Some systems keep the sticky bit for root.
+        os.fchmod(descriptor, _FILE_MODE)
+
+
 def _boot() -> int:
-    return uuid.UUID(Path("/proc/sys/kernel/random/boot_id").read_text().strip()).int % 2**64
+    return uuid.UUID(boot_id()).int % 2**64
 
 
 def _namespace_offset() -> int:
     """How far this time namespace's uptime is ahead of the host's, modulo 2**64."""
-    with suppress(FileNotFoundError):  # a kernel without time namespaces
+    with suppress(FileNotFoundError):  # a system without time namespaces
         for clock, seconds, ns in map(str.split, Path("/proc/self/timens_offsets").read_text().splitlines()):
             if clock in ("boottime", "7"):
                 return (int(seconds) * SECOND + int(ns)) % 2**64
     return 0
-
-
-def _enrol_child() -> None:
-    for ledger in list(_attached):
-        ledger.enrol()
-
-
-if sys.platform == "linux":
-    os.register_at_fork(after_in_child=_enrol_child)

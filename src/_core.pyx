@@ -1,8 +1,9 @@
 """The compiled core. The .pxd files beside this one are its nogil parts; the .pxi files are what Python sees."""
 
+cimport files
 cimport system
 
-if system.count_forks() != 0:
+if system.count_forks() != 0 or system.at_fork(files.leave_parent) != 0:
     raise MemoryError("could not register a fork handler")
 
 include "clock.pxi"

@@ -13,7 +13,7 @@ from atomics cimport store
 from census cimport SAMPLE_KEYS
 from layout cimport MAX_POLICIES, Region, Shard, Table, shard_at
 from locks cimport Caller
-from rebuild cimport DONE, FULL, OUTDATED, STALLED, Status
+from rebuild cimport DONE, FAILED, FULL, OUTDATED, Status
 from rules cimport LOG, State
 from visit cimport Seat, Visit
 
@@ -29,7 +29,7 @@ cdef inline Status settle(Table* table, Charge hit, const uint64_t* costs, Calle
     """Unless it is DONE, nothing has changed."""
     cdef Visit visit
     if not visits.enter(table, &visit, hit.fingerprint, 0, caller):
-        return STALLED
+        return FAILED
     cdef Status status = correct(table, &visit, hit, costs, caller) if visit.version == hit.version else OUTDATED
     visits.leave(table, &visit)
     return status
@@ -43,7 +43,7 @@ cdef inline Status correct(
     for policy in range(table.width):
         more[policy] = excess(costs[policy], hit.costs[policy]) if visit.rules[policy].count else 0
     cdef Status room = visits.reserve(table, visit, more, True, caller)
-    if room == STALLED or (room == FULL and not table.admit_when_full):
+    if room == FAILED or (room == FULL and not table.admit_when_full):
         return room
     for policy in range(table.width):
         visits.charge(visit, policy, more[policy])

@@ -9,6 +9,7 @@ from libc.stdint cimport uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
 
 cimport files
+cimport owners
 cimport system
 from arithmetic cimport excess, round_up
 from atomics cimport load, store
@@ -89,8 +90,11 @@ cdef inline uint64_t list_gaps(const Table* table, const Chunk* chunk, Span* gap
     return count
 
 
-cdef inline Region* allocate(Table* table, uint64_t size) noexcept nogil:
-    """The first gap that fits, or NULL if the OS has no more. It counts as free until a view is published."""
+cdef inline Region* allocate(Table* table, uint64_t size, int* error) noexcept nogil:
+    """The first gap that fits, which counts as free until a view is published.
+
+    NULL if the OS has no more. If it failed for a reason that other processes may not share, that is put in `error`.
+    """
     cdef Span gaps[MAX_SHARDS + 2]
     cdef Chunk** link = &table.chunks
     cdef uint64_t index, last = 0
@@ -99,22 +103,25 @@ cdef inline Region* allocate(Table* table, uint64_t size) noexcept nogil:
         if last >= size:
             for index in range(list_gaps(table, link[0], gaps)):
                 if gaps[index].end - gaps[index].start >= span_of(table, size):
-                    return <Region*>gaps[index].start if back(table, gaps[index].start, size) else NULL
+                    return <Region*>gaps[index].start if back(table, gaps[index].start, size, error) else NULL
         link = &link[0].next
     cdef Chunk* chunk = NULL if table.file else new_chunk(max(size, min(4 * last, table.budget // 4)))
     store(<uint64_t*>link, <uintptr_t>chunk)
     return <Region*>chunk.start if chunk else NULL
 
 
-cdef inline bint back(Table* table, uintptr_t start, uint64_t size) noexcept nogil:
+cdef inline bint back(Table* table, uintptr_t start, uint64_t size, int* error) noexcept nogil:
     """See that the span's pages can be touched."""
     if not table.file:
         return True
-    cdef uint64_t page = system.page_size(), offset = start - <uintptr_t>table.file
-    cdef uint64_t first = offset - offset % page, end = round_up(offset + size, page)
+    cdef uint64_t offset = start - <uintptr_t>table.file
+    cdef uint64_t end = round_up(offset + size, system.page_size())
     if end <= min(table.warm, table.file.length) and not keeps_pages(table):  # it has no holes so far
         return True
-    if not files.reserve(files.descriptor(&table.handle), first, end - first):
+    cdef int failure = owners.restore(&table.handle, load(&table.owner))
+    failure = failure or files.reserve(table.handle.descriptor, offset, offset + size, end)
+    if failure:
+        error[0] = 0 if files.is_out_of_space(failure) else failure
         return False
     store(&table.file.length, max(table.file.length, end))
     return True

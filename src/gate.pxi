@@ -67,7 +67,7 @@ cdef inline int __fastcall allow(Gate gate, key, cost) except -1:
     read_costs(cost, costs, gate.width)
     cdef Verdict verdict = shortcuts.decide(table, request, NULL)
     if unlikely(verdict == UNDECIDED):
-        return TableLedger.decide(<TableLedger>gate._ledger, request, NULL, True)
+        return TableLedger.decide(<TableLedger>gate._ledger, request, NULL, NEVER)
     return verdict == ALLOWED
 
 
@@ -111,11 +111,11 @@ cdef class Gate:
 
     def hit(self, key="", cost=1):
         """Consume `cost` if it fits now, and return the Decision."""
-        return self.decide(key, cost, True, NEVER, True)
+        return self.decide(key, cost, True, NEVER, NEVER)
 
     def peek(self, key="", cost=1):
         """The Decision that `hit` would make, with `remaining` and `reset_after` as they stand. Consumes nothing."""
-        return self.decide(key, cost, False, NEVER, True)
+        return self.decide(key, cost, False, NEVER, NEVER)
 
     def allow_many(self, keys, costs=1):
         """`allow` on each key in order, as a memoryview of bools. A bad element raises before any is consumed.
@@ -145,17 +145,19 @@ cdef class Gate:
         if self._crowded and self._room.holds(key_bytes(key)):
             return None
         try:
-            decision = self.decide(key, cost, True, 0, False)
+            decision = self.decide(key, cost, True, 0, 0)
         except LockTimeout:
             return None
         return None if decision.outcome.wait else decision
 
-    def _decide(self, key, cost, bint consume, uint64_t max_delay_ns, bint patient):
-        return self.decide(key, cost, consume, max_delay_ns, patient)
+    def _decide(self, key, cost, bint consume, uint64_t max_delay_ns, uint64_t patience):
+        return self.decide(key, cost, consume, max_delay_ns, patience)
 
     @cython.final
-    cdef Decision decide(self, key, cost, bint consume, uint64_t max_delay, bint patient):
+    cdef Decision decide(self, key, cost, bint consume, uint64_t max_delay, uint64_t patience):
         cdef Table* table = self.table
+        if unlikely(not isinstance(key, (str, int, bytes))):
+            key = key_bytes(key)  # The decision keeps its key, which must not change before it is settled.
         if unlikely(table == NULL):
             answer = self._ledger.decide(key_bytes(key), self._costs(cost), consume, max_delay)
             return self._issue(answer, key, cost, consume)
@@ -167,7 +169,7 @@ cdef class Gate:
         cdef TableLedger ledger = <TableLedger>self._ledger
         cdef Era era = ledger.known_era()
         if shortcuts.decide(table, request, &decision.outcome) == UNDECIDED:
-            ledger.decide(request, &decision.outcome, patient)
+            ledger.decide(request, &decision.outcome, patience)
         if unlikely(era.version != decision.outcome.version):
             era = ledger.era_from(era, decision.outcome.version)
             if era.version != decision.outcome.version:  # its numbers came and went unseen: no refund

@@ -10,7 +10,7 @@ from atomics cimport unlikely
 from layout cimport Region, Table
 from locks cimport Caller
 from outcomes cimport ALLOWED, REFUSED, UNDECIDED, Outcome, Request, Verdict, describe_counter, describe_log
-from rebuild cimport DONE, FULL, STALLED, Status
+from rebuild cimport DONE, FAILED, FULL, Status
 from rules cimport LOG, Rule, State
 from visit cimport Visit
 
@@ -51,7 +51,7 @@ cdef inline Verdict decide(Table* table, Request request, Outcome* outcome, Call
         else:
             describe_full(outcome, &visit)
     visits.leave(table, &visit)
-    return ALLOWED if allowed else UNDECIDED if room == STALLED else REFUSED
+    return ALLOWED if allowed else UNDECIDED if room == FAILED else REFUSED
 
 
 cdef inline void describe(Outcome* outcome, Visit* visit, uint64_t policy) noexcept nogil:

@@ -68,8 +68,8 @@ cdef class Checkpoint:
     cdef Decision hit_at_once(self, Gate limiter, key, cost):
         """None if that would block an event loop."""
         if self._blocking:
-            return limiter.decide(key, cost, True, NEVER, True)
+            return limiter.decide(key, cost, True, NEVER, NEVER)
         try:
-            return limiter.decide(key, cost, True, NEVER, False) if limiter.table else None
+            return limiter.decide(key, cost, True, NEVER, 0) if limiter.table else None
         except LockTimeout:
             return None

@@ -101,7 +101,6 @@ cdef struct Table:  # one process's handle
     uint64_t enrolled  # `system.forks + 1` when `owner` was chosen
     Preamble* file  # NULL for private memory, which needs nothing below
     File handle
-    void* presence  # the mapping that shows other processes that `owner` lives
 
 
 cdef struct Shard:  # a view, unpacked

@@ -8,28 +8,26 @@ from libc.string cimport memcpy
 cimport amend
 cimport batches
 cimport census
-cimport files
 cimport general
 cimport layout
 cimport locks
 cimport renumber
 from amend cimport Charge
-from arithmetic cimport excess
+from arithmetic cimport NEVER, excess
 from atomics cimport Pair, load, swap, unlikely
 from census cimport Load
 from fingerprint cimport Secrets
 from layout cimport MAX_POLICIES, MAX_SHARDS, Header, Shard, Table
 from locks cimport Caller
 from outcomes cimport ALLOWED, UNDECIDED, Outcome, Request, Verdict
-from rebuild cimport FULL, OUTDATED, STALLED
+from rebuild cimport FAILED, FULL, OUTDATED
 from rules cimport LOG, Rule
 
 from fastlimit.errors import LockTimeout, StoreError
 
 
-cdef enum:  # how long a call from an event loop may keep it
-    IMPATIENT_NS = 100_000
-    IMPATIENT_KEYS = 8192
+cdef enum:
+    IMPATIENT_KEYS = 8192  # that a call from an event loop decides before the loop runs again
 
 
 cdef uint64_t count_shards(uint64_t max_bytes, uint64_t width) noexcept:
@@ -49,7 +47,6 @@ cdef class TableLedger:
     cdef Dial dial
     cdef object label
     cdef uint64_t warned
-    cdef readonly uint64_t patience_ns
 
     cdef int configure(self, tuple policies, Dial dial, bint admit_when_full, label) except -1:
         cdef Table* table = &self.table
@@ -102,18 +99,18 @@ cdef class TableLedger:
         return 0
 
     @cython.final
-    cdef inline Caller caller(self, bint patient, bint has_gil) noexcept:
-        return Caller(self.patience_ns if patient else <uint64_t>IMPATIENT_NS, has_gil, False, NULL)
+    cdef inline Caller caller(self, uint64_t patience, bint has_gil) noexcept:
+        return Caller(patience, has_gil, NULL, False, False, 0)
 
     cdef int conclude(self, bint finished, Caller* caller) except -1:
         """End a call that may have given up the GIL, so it must come before anything Python. Says what it met."""
         locks.rejoin(caller)
-        if (not finished or caller.overflowed) and self.table.file and files.descriptor(&self.table.handle) < 0:
-            raise StoreError(f"this process closed the descriptor of {self.label}; build the limiter after doing that")
-        if not finished and not locks.identity(&self.table):
-            raise StoreError(f"this process cannot reopen {self.label}: it may lack permission, descriptors or /proc")
+        if caller.error:
+            raise StoreError(f"this process cannot reopen, lock or extend {self.label}: {os.strerror(caller.error)}")
+        if caller.stalled:
+            raise StoreError(f"{self.label} is locked by a process that is stopped or hung; resume or kill it")
         if not finished:
-            raise LockTimeout(f"{self.label} is locked by a process that is stopped or hung; resume or kill it")
+            raise LockTimeout
         if caller.overflowed and swap(&self.warned, 0, 1):
             logging.getLogger("fastlimit").warning(
                 "%s is full, so new keys are %s; raise max_bytes. This is logged once: stats().overflowed counts on.",
@@ -123,8 +120,8 @@ cdef class TableLedger:
         return 0
 
     @cython.final
-    cdef int decide(self, Request request, Outcome* outcome, bint patient) except -1:
-        cdef Caller caller = self.caller(patient, True)
+    cdef int decide(self, Request request, Outcome* outcome, uint64_t patience) except -1:
+        cdef Caller caller = self.caller(patience, True)
         cdef Verdict verdict = general.decide(&self.table, request, outcome, &caller)
         if unlikely(verdict == UNDECIDED or caller.overflowed or caller.parked):
             self.conclude(verdict != UNDECIDED, &caller)
@@ -172,10 +169,10 @@ cdef class TableLedger:
     def policies(self):
         return self.latest_era().policies
 
-    def allow_many(self, Batch batch not None, bint patient=True):
+    def allow_many(self, Batch batch not None, uint64_t patience=NEVER):
         """An impatient call decides only the next slice of the batch. Returns whether any keys are left."""
-        cdef Py_ssize_t stop = batch.keys.size if patient else min(batch.keys.size, batch.done + IMPATIENT_KEYS)
-        cdef Caller caller = self.caller(patient, stop <= batches.GROUP)  # too brief to be worth losing the GIL
+        cdef Py_ssize_t stop = batch.keys.size if patience else min(batch.keys.size, batch.done + IMPATIENT_KEYS)
+        cdef Caller caller = self.caller(patience, stop <= batches.GROUP)  # too brief to be worth losing the GIL
         batch.take_fingerprints(&self.table.header.secrets)
         if caller.has_gil:
             batch.done = batches.run(&self.table, &batch.work, batch.done, stop, &caller)
@@ -185,16 +182,16 @@ cdef class TableLedger:
         self.conclude(batch.done == stop, &caller)
         return stop < batch.keys.size
 
-    def settle(self, Decision decision not None, tuple costs not None, bint patient=True):
+    def settle(self, Decision decision not None, tuple costs not None, uint64_t patience=NEVER):
         cdef uint64_t real[MAX_POLICIES]
-        cdef Caller caller = self.caller(patient, True)
+        cdef Caller caller = self.caller(patience, True)
         cdef Era era = decision._ticket
         cdef uint64_t key = fingerprint_of(&self.table.header.secrets, decision._key)
         read_costs(costs, real, self.table.width)
         while True:
             hit = Charge(key, era.version, decision.costs, decision.outcome.marks)
             status = amend.settle(&self.table, hit, real, &caller)
-            self.conclude(status != STALLED, &caller)
+            self.conclude(status != FAILED, &caller)
             if status != OUTDATED:
                 break
             latest = self.latest_era()
@@ -204,19 +201,19 @@ cdef class TableLedger:
         if status == FULL:
             raise StoreError(f"{self.label} is full, and has no room to charge this key more; settle it again later")
 
-    def reset(self, bytes key not None, bint patient=True):
-        cdef Caller caller = self.caller(patient, True)
+    def reset(self, bytes key not None, uint64_t patience=NEVER):
+        cdef Caller caller = self.caller(patience, True)
         self.conclude(amend.reset(&self.table, fingerprint_of(&self.table.header.secrets, key), &caller), &caller)
 
-    def clear(self, bint patient=True):
-        cdef Caller caller = self.caller(patient, False)
+    def clear(self, uint64_t patience=NEVER):
+        cdef Caller caller = self.caller(patience, False)
         with nogil:
             finished = amend.clear(&self.table, &caller)
         self.conclude(finished, &caller)
 
     def update(self, tuple policies not None):
         cdef Rule rules[MAX_POLICIES]
-        cdef Caller caller = self.caller(True, False)
+        cdef Caller caller = self.caller(NEVER, False)
         self.read_rules(policies, rules)
         self.latest_era()  # see every version, so that earlier hits can still be refunded
         with nogil:
@@ -230,7 +227,7 @@ cdef class TableLedger:
     def stats(self):
         """(keys, bytes, overflowed)"""
         cdef Table* table = &self.table
-        cdef Caller caller = self.caller(True, True)
+        cdef Caller caller = self.caller(NEVER, True)
         cdef uint64_t index, keys = 0, size = layout.header_bytes(table.width, table.shards)
         cdef Shard shard
         for index in range(table.shards):

@@ -4,7 +4,7 @@ from libc.stdlib cimport calloc, free
 
 cimport arena
 cimport layout
-from arithmetic cimport NEVER, round_up
+from arithmetic cimport round_up
 from layout cimport CACHE_LINE
 from system cimport FREE_THREADED
 
@@ -23,7 +23,7 @@ cdef class MemoryLedger(TableLedger):
         self.allocation = calloc(layout.header_bytes(self.table.width, self.table.shards) + CACHE_LINE, 1)
         if not self.allocation:
             raise MemoryError
-        self.table.epoch, self.patience_ns = EPOCH, NEVER
+        self.table.epoch = EPOCH
         self.set_header(<void*>round_up(<uintptr_t>self.allocation, CACHE_LINE))
         self.fill_header()
 

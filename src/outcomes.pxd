@@ -12,7 +12,7 @@ from rules cimport Rule, State
 cdef enum Verdict:
     REFUSED
     ALLOWED
-    UNDECIDED  # from a shortcut: take the general path; from that: gave up waiting for a lock
+    UNDECIDED  # from a shortcut: take the general path; from that: it failed, and the Caller says why
 
 
 cdef struct Request:

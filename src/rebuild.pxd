@@ -25,7 +25,7 @@ from locks cimport Caller
 cdef enum Status:
     DONE
     FULL
-    STALLED  # gave up waiting for a lock
+    FAILED  # the Caller says why
     OUTDATED  # the numbers have changed
 
 
@@ -46,13 +46,15 @@ cdef inline Status make_room(
     if region and now < region.room_at and arena.allowance(table, shard) <= region.cramped + region.cramped // 16:
         return FULL  # nothing has changed since it last failed
     if not locks.acquire(table, &table.header.arena_lock, caller):
-        return STALLED
-    cdef Status status = rebuild(table, shard, extra, version, now)
+        return FAILED
+    cdef Status status = rebuild(table, shard, extra, version, now, &caller.error)
     locks.release(&table.header.arena_lock)
     return status
 
 
-cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t version, uint64_t now) noexcept nogil:
+cdef inline Status rebuild(
+    Table* table, Shard* shard, Load extra, uint64_t version, uint64_t now, int* error
+) noexcept nogil:
     """Needs the arena lock too."""
     if table.has_logs:  # its allowance depends on the counts, which a holder of this lock may have died before making
         arena.recount(table)
@@ -68,10 +70,12 @@ cdef inline Status rebuild(Table* table, Shard* shard, Load extra, uint64_t vers
         replace(table, shard, new_shard(table, shard.index, NULL, 0, 0, False))
         return DONE
 
-    cdef Region* region = arena.allocate(table, plan.bytes) if plan.bytes else NULL
-    if plan.bytes and not region:  # the OS has no more to give: try within the present size
+    cdef Region* region = arena.allocate(table, plan.bytes, error) if plan.bytes else NULL
+    if plan.bytes and not region and not error[0]:  # the OS has no more to give: try within the present size
         plan = census.plan(table, found.kept, extra, min(allowance, arena.size_of(shard)))
-        region = arena.allocate(table, plan.bytes) if plan.bytes else NULL
+        region = arena.allocate(table, plan.bytes, error) if plan.bytes else NULL
+    if error[0]:  # The shard is not full, so other processes must go on trying.
+        return FAILED
     if not region:
         if shard.region:
             schedule(shard.region, found.room_at, now)
@@ -146,7 +150,7 @@ cdef inline void replace(Table* table, Shard* shard, Shard fresh) noexcept nogil
 cdef inline Status empty(Table* table, Shard* shard, Caller* caller) noexcept nogil:
     cdef uint64_t index
     if not locks.acquire(table, &table.header.arena_lock, caller):
-        return STALLED
+        return FAILED
     for index in range(shard.capacity):
         if slot_at(shard, index).fingerprint:
             freeze(table, shard, slot_at(shard, index))

@@ -12,7 +12,7 @@ cimport locks
 cimport renumber
 cimport siphash
 cimport system
-from arithmetic cimport SECOND, round_up
+from arithmetic cimport NEVER, SECOND, round_up
 from atomics cimport Pair, load, load_pair, swap_pair
 from fingerprint cimport Secrets
 from layout cimport MAX_POLICIES, Chunk, Preamble, Shard
@@ -22,9 +22,22 @@ from rules cimport Rule
 
 cdef enum:
     FORMAT = 1
-    PATIENCE_SECONDS = 2
 
 cdef const char* MAGIC = b"fastlimit table\n"
+
+
+cdef int check_errno(int error) except -1:
+    if error:
+        raise OSError(error, os.strerror(error))
+    return 0
+
+
+def boot_id() -> str:
+    """A UUID that changes when the host's uptime starts again."""
+    cdef char text[64]
+    if not system.boot_id(text, sizeof(text)):
+        raise OSError("the system does not give the id of this boot; on Linux, mount /proc")
+    return text.decode().strip()
 
 
 @cython.final
@@ -35,33 +48,27 @@ cdef class SharedLedger(TableLedger):
     cdef Chunk chunk
     cdef uint64_t mapped
     cdef bytes identity
-    cdef object __weakref__
+    cdef bytes path
 
-    def __cinit__(
-        self, tuple policies not None, Dial dial, bint admit_when_full, label, descriptor, bytes identity not None
-    ):
-        self.configure(policies, dial, admit_when_full, label)
-        self.identity, self.table.parallel = identity, True
-        status = os.fstat(descriptor)
-        self.table.handle = files.File(os.dup(descriptor), status.st_dev, status.st_ino)
-        self.patience_ns = PATIENCE_SECONDS * SECOND
+    def __cinit__(self, tuple policies not None, Dial dial, bint admit_when_full, path, bytes identity not None):
+        self.configure(policies, dial, admit_when_full, path)
+        self.identity, self.path, self.table.parallel = identity, os.fsencode(path), True
 
     def __dealloc__(self):
-        if self.table.presence and self.table.enrolled == system.forks + 1:
-            system.unmap(self.table.presence, 1)
+        if self.table.handle.path:
+            files.untrack(&self.table.handle)
         if self.table.file:
             system.unmap(self.table.file, self.mapped)
-        files.close(files.descriptor(&self.table.handle))
 
     cdef uint64_t header_end(self) noexcept:
         return sizeof(Preamble) + layout.header_bytes(self.table.width, self.table.shards)
 
-    cdef int map(self, uint64_t max_bytes) except -1:
+    cdef int map(self, int descriptor, uint64_t max_bytes) except -1:
         self.set_size(max_bytes, sizeof(Preamble))
         # However regions lie, one of the gaps among them then fits any region that the budget allows.
         cdef uint64_t span = self.table.budget * (1 if self.table.lock_free else self.table.shards // 2 + 3)
         self.mapped = self.header_end() + span
-        self.table.file = <Preamble*>files.map(files.descriptor(&self.table.handle), self.mapped)
+        self.table.file = <Preamble*>files.map(descriptor, self.mapped)
         if not self.table.file:
             PyErr_SetFromErrno(OSError)
         self.set_header(self.table.file + 1)
@@ -76,22 +83,21 @@ cdef class SharedLedger(TableLedger):
         cdef bytes sealed = self.identity + b"%d" % self.table.file.max_bytes + (<char*>secrets)[:sizeof(Secrets)]
         return siphash.of_bytes(&secrets.long_keys, <const uint8_t*><char*>sealed, len(sealed))
 
-    def create(self, uint64_t max_bytes):
+    def create(self, int descriptor, uint64_t max_bytes):
         """Write an empty table into the file, which no one else can see yet."""
-        self.map(max_bytes)
+        self.map(descriptor, max_bytes)
         cdef uint64_t length = round_up(self.header_end(), system.page_size())
-        if not files.reserve(files.descriptor(&self.table.handle), 0, length):
-            PyErr_SetFromErrno(OSError)
+        check_errno(files.reserve(descriptor, 0, length, length))
         self.fill_header()
         cdef Preamble* preamble = self.table.file
         memcpy(preamble.magic, MAGIC, sizeof(preamble.magic))
         preamble.format, preamble.max_bytes, preamble.length = FORMAT, max_bytes, length
         preamble.seal = self.seal()
 
-    def attach(self, uint64_t boot, uint64_t namespace_offset, uint64_t date):
+    def attach(self, int descriptor, uint64_t boot, uint64_t namespace_offset, uint64_t date):
         """Check the file, leaving it as it is if it is bad, then join it. Returns its `max_bytes`."""
         cdef Preamble preamble
-        cdef bytes start = os.pread(self.table.handle.descriptor, sizeof(Preamble), 0)
+        cdef bytes start = os.pread(descriptor, sizeof(Preamble), 0)
         if len(start) < <Py_ssize_t>sizeof(Preamble):
             raise ValueError("it is truncated, or is not a fastlimit table")
         memcpy(&preamble, <char*>start, sizeof(Preamble))
@@ -99,24 +105,33 @@ cdef class SharedLedger(TableLedger):
             raise ValueError("it is not a fastlimit table")
         if preamble.format != FORMAT:
             raise ValueError(f"its format is version {preamble.format}, and this release reads version {<int>FORMAT}")
-        if files.size(self.table.handle.descriptor) < preamble.length:
+        if files.size(descriptor) < preamble.length:
             raise ValueError("it is truncated")
         if preamble.max_bytes > 1ULL << 40:
             raise ValueError("it is damaged")
-        self.map(preamble.max_bytes)
+        self.map(descriptor, preamble.max_bytes)
         if preamble.length < self.header_end() or preamble.seal != self.seal():
             raise ValueError("it is damaged, or belongs to another limiter")
         cdef uint64_t epoch = date - system.uptime_ns()
+        self.table.epoch = load_pair(&self.table.file.clock).low - namespace_offset  # to time waits for locks
+        self.open(descriptor)
         if not self.is_sound():
             raise ValueError("it is damaged")
         self.table.epoch = self.adopt_epoch(boot, namespace_offset, epoch)
         self.era = self.read_era(self.era.policies)
         return preamble.max_bytes
 
+    cdef int open(self, int descriptor) except -1:
+        """The table's mapping outlives a fork, so the lock needs another description than that of `descriptor`."""
+        status = os.fstat(descriptor)
+        self.table.handle = files.File(self.path, status.st_dev, status.st_ino, -1, False, NULL, NULL)
+        files.track(&self.table.handle)
+        return check_errno(locks.enrol(&self.table))
+
     cdef bint is_sound(self) except -1:
         cdef Rule expected[MAX_POLICIES]
         cdef Rule stored[MAX_POLICIES]
-        cdef Caller caller = self.caller(True, True)
+        cdef Caller caller = self.caller(NEVER, True)
         cdef uint64_t index
         cdef Shard shard
         self.read_rules(self.era.policies, expected)
@@ -147,7 +162,3 @@ cdef class SharedLedger(TableLedger):
                 now = last_used + SECOND
             swap_pair(&self.table.file.clock, seen, Pair(now - uptime + namespace_offset, boot))
         return load_pair(&self.table.file.clock).low - namespace_offset
-
-    def enrol(self):
-        """Join the file in a forked child. Its first lock would do so too, but perhaps with fewer privileges."""
-        locks.identity(&self.table)

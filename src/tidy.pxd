@@ -40,6 +40,7 @@ cdef inline bint next_shard(Table* table, uint64_t now) noexcept nogil:
 
 cdef inline bint sweep(Table* table, uint64_t index, uint64_t due) noexcept nogil:
     cdef Shard shard = shard_at(table, index)
+    cdef int error = 0  # A sweep that fails is no concern of the call that made it.
     if not shard.region or due < shard.region.tidy_at:
         return False
     cdef uint64_t now = read_clock_in(table, shard.region, 0), version = load(&table.header.version)
@@ -49,6 +50,6 @@ cdef inline bint sweep(Table* table, uint64_t index, uint64_t due) noexcept nogi
     cdef bint shrinks = 4 * sample.kept.keys <= 3 * sample.found.keys or 2 * sample.kept.heap < sample.found.heap
     shard.region.tidy_at = max(rebuild.next_look(shard.region, sample.room_at, now), now + SECOND)
     if shrinks and locks.try_acquire(table, &table.header.arena_lock):
-        rebuild.rebuild(table, &shard, Load(0, 0), version, now)
+        rebuild.rebuild(table, &shard, Load(0, 0), version, now, &error)
         locks.release(&table.header.arena_lock)
     return True

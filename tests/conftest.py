@@ -27,8 +27,8 @@ def memory_store():
 
 @pytest.fixture
 def shared_store(tmp_path):
-    if sys.platform != "linux":
-        pytest.skip("SharedStore needs Linux")
+    if sys.platform == "win32":
+        pytest.skip("SharedStore needs Linux or macOS")
     return partial(SharedStore, tmp_path)
 
 

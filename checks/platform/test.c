@@ -12,6 +12,7 @@
 #include "wide.h"
 #undef _MSC_VER
 #include "files.h"
+#include "processes.h"
 #include "system.h"
 
 #define CHECK(condition) ((condition) ? (void)0 : (printf("line %d: %s\n", __LINE__, #condition), exit(1)))
@@ -80,7 +81,7 @@ static void test_threads_lose_no_update(void) {
 
 static void test_the_clock_counts_nanoseconds(void) {
     uint64_t start = fl_uptime_ns();
-    for (int i = 0; i < 100; i++) fl_nap(); /* 50 microseconds or more each */
+    for (int i = 0; i < 100; i++) fl_nap(50000);
     uint64_t elapsed = fl_uptime_ns() - start;
     CHECK(elapsed >= 5000000 && elapsed < 5000000000);
 }
@@ -96,21 +97,24 @@ static void test_discarded_pages_stay_usable(void) {
     fl_unmap(start, 3 * page);
 }
 
-#ifdef __linux__
-#include <signal.h>
+#ifndef _WIN32
 #include <sys/wait.h>
 
-static void test_an_owner_is_gone_once_its_process_is(void) {
+static void test_a_process_and_its_lock_end_together(void) {
     int file = fileno(tmpfile()), status;
     size_t page = fl_page_size();
-    uint64_t *owner = fl_file_map(file, 4 * page);
-    CHECK(owner && fl_file_reserve(file, 0, page) && fl_file_size(file) == page && fl_count_forks() == 0);
+    char boot[64], *table = fl_file_map(file, 4 * page);
+    CHECK(table && fl_file_reserve(file, 0, 1, page) == 0 && fl_file_size(file) == page && fl_count_forks() == 0);
+    CHECK(fl_boot_id(boot, sizeof boot) && strlen(boot) >= 36);
     pid_t child = fork();
-    if (child == 0) _exit(!(fl_forks == 1 && fl_file_enrol(file, owner) && raise(SIGSTOP) == 0));
+    if (child == 0) _exit(!(fl_forks == 1 && fl_file_lock(file, 1ULL << 61, 2, 1) && raise(SIGSTOP) == 0));
     CHECK(waitpid(child, &status, WUNTRACED) == child && WIFSTOPPED(status));
-    int gone_while_stopped = fl_file_owner_is_gone(file, *owner);
+    fl_process stopped = fl_find_process(child);
+    int locked_while_stopped = fl_file_is_locked(file, (1ULL << 61) + 1);
     CHECK(kill(child, SIGKILL) == 0 && waitpid(child, &status, 0) == child);
-    CHECK(*owner && !gone_while_stopped && fl_file_owner_is_gone(file, *owner) && fl_forks == 0);
+    CHECK(stopped.runs && stopped.birth && locked_while_stopped == 1);
+    CHECK(!fl_find_process(child).runs && fl_file_is_locked(file, 1ULL << 61) == 0 && fl_forks == 0);
+    CHECK(fl_file_lock(file, 7, 1, 0) && fl_file_is_locked(file, 7) == 1);
 }
 #endif
 
@@ -120,8 +124,8 @@ int main(void) {
     test_threads_lose_no_update();
     test_the_clock_counts_nanoseconds();
     test_discarded_pages_stay_usable();
-#ifdef __linux__
-    test_an_owner_is_gone_once_its_process_is();
+#ifndef _WIN32
+    test_a_process_and_its_lock_end_together();
 #else
     CHECK(fl_count_forks() == 0 && fl_forks == 0 && !fl_file_map(0, 1) && errno == ENOSYS);
 #endif

@@ -44,7 +44,7 @@ class Fallback:
         """Its ticket is the local limiter's own decision, or None."""
         self.report(failure)
         if self.local:
-            hit = self.local._decide(key, costs, consume, max_delay_ns, True)
+            hit = self.local._decide(key, costs, consume, max_delay_ns, FOREVER)
             reset_ns = round(hit.reset_after * SECOND)
             return make_decision(hit.policy, hit.limit, hit.remaining, hit._wait_ns, reset_ns, hit._delay_ns, hit)
         for policy, cost in zip(policies, costs, strict=True):

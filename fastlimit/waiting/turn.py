@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from fastlimit._checks import SECOND, Seconds, nanoseconds
 from fastlimit._core import FOREVER, Decision, key_bytes, make_decision, now_ns
 from fastlimit.arguments import Cost, Key
-from fastlimit.errors import RateLimitExceeded
+from fastlimit.errors import LockTimeout, RateLimitExceeded
 from fastlimit.waiting.room import SITE, Ahead, room_of
 from fastlimit.waiting.sleeps import sleep_until, sleeps_through
 from fastlimit.waiting.waiters import TaskWaiter, ThreadWaiter, Waiter
@@ -30,6 +30,7 @@ _GRACE_STEP = 0.001
 class Ask(NamedTuple):
     consume: bool
     max_delay_ns: int
+    patience_ns: int  # for a table's lock
 
 
 Step = Ask | Decision | float | None  # ask the store, refund a hit, or sleep for at most so many seconds
@@ -114,9 +115,14 @@ class Turn:
                 watch *= 2
 
     def _ask(self, consume: bool, max_delay_ns: int) -> Steps:
-        decision = yield Ask(consume, max_delay_ns)
+        decision = yield Ask(consume, max_delay_ns, max(self.deadline - self.room.now(), _GRACE_NS))
         assert decision is not None
         return decision
+
+    def locked_out(self) -> RateLimitExceeded:
+        """For a timeout that passed in waiting for a table's lock."""
+        policy = self.limiter.policies[0]
+        return RateLimitExceeded(make_decision(policy, policy.limit, 0, _GRACE_NS, _GRACE_NS, 0))
 
     @staticmethod
     def _exceeded(decision: Decision, wait_ns: int) -> RateLimitExceeded:
@@ -139,7 +145,7 @@ def wait_in_thread(limiter: "Limiter", key: Key, cost: Cost, timeout: Seconds | 
                 granted: Decision = finished.value
                 return granted
             if isinstance(step, Ask):
-                answer = limiter._decide(waiter.key, cost, step.consume, step.max_delay_ns, True)
+                answer = limiter._decide(waiter.key, cost, *step)
             elif isinstance(step, Decision):
                 limiter.settle(step, 0)
             else:
@@ -149,6 +155,8 @@ def wait_in_thread(limiter: "Limiter", key: Key, cost: Cost, timeout: Seconds | 
         steps.close()
         if answer and not answer.delay:  # Ctrl-C came between the grant and the return
             limiter.settle(answer, 0)
+        if isinstance(error, LockTimeout):
+            raise turn.locked_out() from None
         raise
 
 
@@ -164,7 +172,7 @@ async def wait_in_task(limiter: "Limiter", key: Key, cost: Cost, timeout: Second
                 granted: Decision = finished.value
                 return granted
             if isinstance(step, Ask):
-                answer = await limiter.aio._decide(waiter.key, cost, step.consume, step.max_delay_ns)
+                answer = await limiter.aio._decide(waiter.key, cost, *step)
             elif isinstance(step, Decision):
                 await limiter.aio.settle(step, 0)
             else:
@@ -172,4 +180,6 @@ async def wait_in_task(limiter: "Limiter", key: Key, cost: Cost, timeout: Second
     except BaseException as error:
         turn.room.leave(waiter, interrupted=isinstance(error, KeyboardInterrupt))
         steps.close()
+        if isinstance(error, LockTimeout):
+            raise turn.locked_out() from None
         raise

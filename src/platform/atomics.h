@@ -53,7 +53,11 @@ static inline int fl_swap128(void *at, uint64_t seen_low, uint64_t seen_high, ui
 #else
 
 #define FL_ALIGNED(bytes) __attribute__((aligned(bytes)))
+#if defined(__clang__) ? __clang_major__ >= 13 : __GNUC__ >= 9
 #define fl_unlikely(condition) __builtin_expect_with_probability(!!(condition), 1, 0.0)
+#else
+#define fl_unlikely(condition) __builtin_expect(!!(condition), 0)
+#endif
 #define fl_prefetch(address) __builtin_prefetch(address, 1)
 
 #if defined(__x86_64__)

@@ -1,4 +1,4 @@
-/* A mapped file that several processes share. Linux only: elsewhere everything fails. */
+/* A mapped file that several processes share, on Linux and macOS. On Windows everything fails. */
 #ifndef FL_FILES_H
 #define FL_FILES_H
 
@@ -6,13 +6,22 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#ifdef __linux__
+#ifndef _WIN32
 #include <fcntl.h>
-#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
+
+/* The descriptor is never 0, 1 or 2: a daemon that has closed those would print into the table. */
+static inline int fl_file_open(const char *path) {
+    int file = open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    if (file < 0 || file > STDERR_FILENO) return file;
+    int higher = fcntl(file, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(file);
+    return higher;
+}
+
+static inline void fl_file_close(int file) { close(file); }
 
 /* The mapping may reach past the end of the file. */
 static inline void *fl_file_map(int file, size_t bytes) {
@@ -22,59 +31,69 @@ static inline void *fl_file_map(int file, size_t bytes) {
     return start;
 }
 
-static inline void fl_file_close(int file) { close(file); }
-
 static inline uint64_t fl_file_size(int file) {
     struct stat status;
     return fstat(file, &status) == 0 ? (uint64_t)status.st_size : 0;
 }
 
-/* Takes the disk space now, so that running out is this failure and not a later SIGBUS. */
-static inline int fl_file_reserve(int file, uint64_t offset, uint64_t bytes) {
-    while (fallocate(file, 0, (off_t)offset, (off_t)bytes) != 0)
-        if (errno != EINTR) return 0;
-    return 1;
+/* Takes disk space for a span that is not in use, so that running out is an error now and not a SIGBUS later, and makes
+ * the file at least `length` long. The span may be zeroed. Returns 0 or an errno. */
+static inline int fl_file_reserve(int file, uint64_t start, uint64_t end, uint64_t length) {
+#ifdef __linux__
+    int failed;
+    do failed = fallocate(file, 0, (off_t)start, (off_t)(length - start));
+    while (failed && errno == EINTR);
+    if (!failed || errno != EOPNOTSUPP) return failed ? errno : 0;
+#endif
+    static char zeros[1 << 16];
+    while (start < end) {
+        ssize_t written = pwrite(file, zeros, end - start < sizeof zeros ? end - start : sizeof zeros, (off_t)start);
+        if (written < 0 && errno != EINTR) return errno;
+        if (written > 0) start += (uint64_t)written;
+    }
+    struct stat status;
+    if (fstat(file, &status) != 0) return errno;
+    return (uint64_t)status.st_size >= length || ftruncate(file, (off_t)length) == 0 ? 0 : errno;
 }
 
-static inline void fl_file_discard(void *start, size_t bytes) { madvise(start, bytes, MADV_REMOVE); }
+static inline int fl_file_is_out_of_space(int error) { return error == ENOSPC || error == EDQUOT; }
 
-static inline struct flock fl_byte_lock(uint64_t byte) {
-    struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = (off_t)byte, .l_len = 1};
-    return lock;
+static inline void fl_file_discard(void *start, size_t bytes) {
+#ifdef MADV_REMOVE
+    madvise(start, bytes, MADV_REMOVE);
+#else
+    (void)start, (void)bytes;
+#endif
 }
 
-/* Picks a random owner number and locks that byte of the file for as long as the returned page stays mapped.
- *
- * The lock belongs to a new open file description that only this mapping keeps alive, and children do not inherit
- * the mapping. So the kernel drops the lock exactly when this process exits or execs, in any PID namespace. */
-static inline void *fl_file_enrol(int file, uint64_t *owner) {
-    char path[32];
-    void *page = MAP_FAILED;
-    if (syscall(SYS_getrandom, owner, sizeof *owner, 0) != sizeof *owner) return NULL;
-    *owner = *owner >> 2 | 1;
-    struct flock lock = fl_byte_lock(*owner);
-    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
-    int own = open(path, O_RDWR | O_CLOEXEC);
-    if (own < 0) return NULL;
-    if (fcntl(own, F_OFD_SETLK, &lock) == 0) page = mmap(NULL, 1, PROT_NONE, MAP_SHARED, own, 0);
-    if (page != MAP_FAILED) madvise(page, 1, MADV_DONTFORK);
-    close(own);
-    return page == MAP_FAILED ? NULL : page;
+/* Takes a shared lock on a range. It belongs to the open file description, or else to the process. */
+static inline int fl_file_lock(int file, uint64_t start, uint64_t bytes, int by_process) {
+    struct flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = (off_t)start, .l_len = (off_t)bytes};
+    return fcntl(file, by_process ? F_SETLK : F_OFD_SETLK, &lock) == 0;
 }
 
-static inline int fl_file_owner_is_gone(int file, uint64_t owner) {
-    struct flock lock = fl_byte_lock(owner);
-    return owner >> 62 || (fcntl(file, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK);
+/* 1 if anyone has the byte locked, 0 if no one has, and -1 if that is not known. Each of the two queries overlooks
+ * the caller's own locks of its kind. */
+static inline int fl_file_is_locked(int file, uint64_t byte) {
+    static const int queries[] = {F_GETLK, F_OFD_GETLK};
+    for (int i = 0; i < 2; i++) {
+        struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = (off_t)byte, .l_len = 1};
+        if (fcntl(file, queries[i], &lock) != 0) return -1;
+        if (lock.l_type != F_UNLCK) return 1;
+    }
+    return 0;
 }
 
 #else
 /* The stubs mention their arguments, or a caller's variables would count as unused. */
-#define fl_file_map(file, bytes) ((void)(file), (void)(bytes), errno = ENOSYS, (void *)0)
+#define fl_file_open(path) ((void)(path), errno = ENOSYS, -1)
 #define fl_file_close(file) ((void)(file))
+#define fl_file_map(file, bytes) ((void)(file), (void)(bytes), errno = ENOSYS, (void *)0)
 #define fl_file_size(file) ((void)(file), (uint64_t)0)
-#define fl_file_reserve(file, offset, bytes) ((void)(file), (void)(offset), (void)(bytes), errno = ENOSYS, 0)
+#define fl_file_reserve(file, start, end, length) ((void)(file), (void)(start), (void)(end), (void)(length), ENOSYS)
+#define fl_file_is_out_of_space(error) ((void)(error), 0)
 #define fl_file_discard(start, bytes) ((void)(start), (void)(bytes))
-#define fl_file_enrol(file, owner) ((void)(file), *(owner) = 0, errno = ENOSYS, (void *)0)
-#define fl_file_owner_is_gone(file, owner) ((void)(file), (void)(owner), 0)
+#define fl_file_lock(file, start, bytes, by_process) ((void)(file), (void)(start), (void)(by_process), 0)
+#define fl_file_is_locked(file, byte) ((void)(file), (void)(byte), -1)
 #endif
 #endif

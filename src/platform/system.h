@@ -37,7 +37,7 @@ static inline uint64_t fl_uptime_ns(void) {
 }
 
 static inline void fl_yield(void) { SwitchToThread(); }
-static inline void fl_nap(void) { Sleep(1); }
+static inline void fl_nap(uint64_t ns) { Sleep((DWORD)(ns / 1000000 + 1)); }
 static inline int fl_count_forks(void) { return 0; }
 static inline size_t fl_page_size(void) { return 4096; }
 
@@ -73,8 +73,8 @@ static inline uint64_t fl_uptime_ns(void) {
 
 static inline void fl_yield(void) { sched_yield(); }
 
-static inline void fl_nap(void) {
-    struct timespec nap = {0, 50000};
+static inline void fl_nap(uint64_t ns) {
+    struct timespec nap = {0, (long)ns};
     nanosleep(&nap, NULL);
 }
 

@@ -1,5 +1,7 @@
+import asyncio
 import copy
 
+import numpy as np
 import pytest
 
 from fastlimit import FixedWindow, LeakyBucket, TokenBucket
@@ -120,3 +122,13 @@ def test_a_bad_settlement_leaves_the_decision_to_be_settled(make):
         limiter.settle(True, 0)
     limiter.settle(decision, 0)
     assert limiter.peek().remaining == 5
+
+
+@pytest.mark.parametrize("verb", ["hit", "acquire", "aio.hit"])
+def test_a_key_is_fixed_at_the_hit(make, verb):
+    limiter, key = make("5/hour"), np.array(1)
+    limiter.allow(2, 4)
+    decision = asyncio.run(limiter.aio.hit(key, 4)) if verb == "aio.hit" else getattr(limiter, verb)(key, 4)
+    key[()] = 2
+    limiter.settle(decision, 0)
+    assert [limiter.peek(1).remaining, limiter.peek(2).remaining] == [5, 1]

@@ -3,4 +3,4 @@ import sys
 import pytest
 
 if sys.platform != "linux":
-    pytest.skip("SharedStore needs Linux", allow_module_level=True)
+    pytest.skip("these tests use /proc and namespaces", allow_module_level=True)

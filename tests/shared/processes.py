@@ -3,6 +3,11 @@ import signal
 import traceback
 from contextlib import contextmanager
 
+import pytest
+
+NOBODY = 65534
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
 
 def fork(job, seconds=120):
     """Run the job in a child, which exits with 0 only if it returns. Returns the child's id."""

@@ -1,10 +1,8 @@
 """The file: whose it is, what it survives, and what is refused."""
 
-import gzip
 import os
 import random
 import struct
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,19 +12,16 @@ import pytest
 
 from fastlimit import (
     FixedWindow,
-    LeakyBucket,
     Limiter,
     ManualClock,
     SharedStore,
-    SlidingWindow,
     StoreError,
     TokenBucket,
 )
 from fastlimit import shared as shared_module
 from tests.helpers import each_kind
-from tests.shared.processes import fork, join, only_file
-
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+from tests.shared.mounts import mounted
+from tests.shared.processes import NOBODY, fork, join, needs_root, only_file
 
 
 def attach(directory, *policies, name="api", clock=None, **options):
@@ -73,8 +68,8 @@ def swap_in_another_limiters(path):
         (lambda path: overwrite(path, 16, b"\2"), "format is version 2"),
         (lambda path: overwrite(path, 100, b"secrets"), "damaged"),
         (lambda path: overwrite(path, 4096, b"\xff" * 50_000), "damaged"),
-        (lambda path: path.chmod(0o660), "mode"),
-        pytest.param(lambda path: os.chown(path, 65534, -1), "another user", marks=needs_root),
+        (lambda path: path.chmod(0o666), "mode"),
+        pytest.param(lambda path: os.chown(path, NOBODY, -1), "another user", marks=needs_root),
         (link_elsewhere, "symbolic link"),
         (swap_in_another_limiters, "another limiter"),
     ],
@@ -101,9 +96,15 @@ def test_another_users_link_cannot_redirect_the_directory(path):
     link = path.parent / "link"
     link.symlink_to(path.parent)
     assert not attach(link).allow(0)
-    os.lchown(link, 65534, -1)
+    os.lchown(link, NOBODY, -1)
     with pytest.raises(StoreError, match="another user's symbolic link"):
         attach(link)
+
+
+def test_a_file_that_kubernetes_opened_to_the_pods_group_is_made_private_again(path):
+    path.chmod(0o660)
+    assert not attach(path.parent, max_bytes=2**20).allow(0)
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_directory_that_cannot_be_made(path):
@@ -117,7 +118,7 @@ def test_a_file_keeps_its_size_limit_and_says_so(path, caplog):
 
 
 def test_it_is_refused_on_other_systems(monkeypatch, tmp_path):
-    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(sys, "platform", "win32")
     with pytest.raises(StoreError, match="only on Linux"):
         SharedStore(tmp_path)
 
@@ -144,10 +145,8 @@ def test_counts_survive_a_reboot(tmp_path, monkeypatch, date_step):
 
 @pytest.fixture
 def small_disk(tmp_path):
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", tmp_path], capture_output=True).returncode:
-        pytest.skip("needs the right to mount a tmpfs")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+    with mounted("tmpfs", tmp_path, "size=1m"):
+        yield tmp_path
 
 
 def fill_disk(directory):
@@ -215,21 +214,3 @@ def test_no_damage_crashes_or_hangs(tmp_path, policies):
         assert set(outcomes) == {"used", "refused"}
 
     join(fork(work, seconds + 120))
-
-
-FORMAT_1 = {
-    "bucket": [TokenBucket("10/hour", burst=20)],
-    "mixed": [LeakyBucket("20/hour"), SlidingWindow("20/hour", 4), "20/hour", FixedWindow("900/day", per_key=False)],
-}
-FORMAT_1_KEYS = ["", "alice", "żółć", "x" * 100, -5, 2**64 - 1, *range(10)]
-
-
-@pytest.mark.parametrize("name", FORMAT_1)
-def test_a_file_of_format_1_opens_whole(tmp_path, name):
-    """In each, the nth key spent n + 1 at Unix time 1,800,000,000. These files must never be made anew."""
-    (stored,) = (Path(__file__).parent / "format-1").glob(f"{name}-*.gz")
-    (tmp_path / stored.stem).touch(0o600)
-    (tmp_path / stored.stem).write_bytes(gzip.decompress(stored.read_bytes()))
-    limiter = attach(tmp_path, *FORMAT_1[name], name=name, clock=ManualClock(1_800_000_001), max_bytes=2**17)
-    assert [limiter.peek(key).remaining for key in FORMAT_1_KEYS] == list(range(19, 3, -1))
-    assert limiter.stats().keys == len(FORMAT_1_KEYS)

@@ -1,32 +1,21 @@
 """Processes that share a limit."""
 
 import asyncio
-import gc
 import logging
 import multiprocessing
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
 
-from fastlimit import FixedWindow, Limiter, ManualClock, SharedStore, StoreError, TokenBucket
+from fastlimit import FixedWindow, Limiter, ManualClock, SharedStore, TokenBucket
 from tests.helpers import each_kind, run_python
-from tests.shared.processes import fork, join, until_killed
-
-
-@pytest.fixture
-def shared(tmp_path):
-    def shared(*policies, name="api", **options):
-        return Limiter(*policies, name=name, store=SharedStore(tmp_path), **options)
-
-    return shared
+from tests.shared.processes import NOBODY, fork, join, needs_root
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -134,35 +123,6 @@ def test_a_waiter_notices_another_processs_reset(shared):
     assert asyncio.run(main())
 
 
-def test_a_stopped_lock_holder_causes_errors_and_its_death_ends_them(shared):
-    limiter, keys = shared("1000000/s", FixedWindow("1000000000/s", per_key=False)), np.zeros(10**6, int)
-
-    async def held_up(seconds):
-        """Whether a call is, while the loop runs on."""
-        call = asyncio.create_task(limiter.aio.allow(0))
-        await asyncio.sleep(seconds)
-        return not call.done() and call.cancel()
-
-    def work():
-        fork(lambda: time.sleep(6))  # outlives its parent, and must not keep that one's locks alive
-        while True:
-            limiter.allow_many(keys)
-
-    ticket = limiter.hit(0)  # the worker may be stopped with this key's lock alone
-    with until_killed(work) as pid:
-        while True:
-            time.sleep(0.01)
-            os.kill(pid, signal.SIGSTOP)
-            os.waitpid(pid, os.WUNTRACED)
-            if asyncio.run(held_up(0.05)):
-                break
-            os.kill(pid, signal.SIGCONT)
-        with pytest.raises(StoreError, match="stopped"):
-            limiter.settle(ticket, 10**9)
-    limiter.settle(ticket, 10**9)
-    assert not limiter.allow(0)
-
-
 def test_unpickling_for_each_task_opens_the_file_once(shared):
     pickled = pickle.dumps(shared("1/hour"))
     before = len(os.listdir("/proc/self/fd"))
@@ -178,29 +138,12 @@ def test_a_dropped_limiter_closes_its_file_at_once(shared):
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
-def test_a_process_that_closes_all_descriptors_harms_no_other_file(shared, tmp_path):
-    gc.collect()  # the descriptors of other tests' limiters
-    limiter = shared("1/hour")
-
-    def daemonise():
-        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-        bystander = os.open(tmp_path / "bystander", os.O_RDWR | os.O_CREAT)
-        for number in range(bystander + 1, 1000):
-            os.dup2(bystander, number)
-        with pytest.raises(StoreError, match="closed the descriptor"):
-            limiter.allow_many(range(1000))
-        assert os.fstat(bystander).st_size == 0
-
-    join(fork(daemonise))
-
-
+@needs_root
 def test_a_child_that_drops_its_privileges_goes_on(shared):
-    if os.geteuid():
-        pytest.skip("needs root")
     limiter = shared("1/hour")
 
     def work():
-        os.setuid(65534)
+        os.setuid(NOBODY)
         assert limiter.allow("new")
 
     join(fork(work))

@@ -1,0 +1,49 @@
+"""gunicorn's settings and app for test_deployment.py. The master imports this before its workers lose privileges."""
+
+import ctypes
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+
+from fastlimit import Limiter, wsgi
+from fastlimit.http import ClientIP
+
+(README_LIMITER,) = re.findall(r'Limiter\(.*shared://.*"\)', (Path(__file__).parents[2] / "README.md").read_text())
+
+
+def readme_limiter():
+    return eval(README_LIMITER, {"Limiter": Limiter})
+
+
+def enter(root):
+    """Make that directory this process's /tmp."""
+    libc, new_mount_namespace, bind, private_tree = ctypes.CDLL(None), 0x20000, 0x1000, 0x44000
+    assert libc.unshare(new_mount_namespace) == 0
+    assert libc.mount(None, b"/", None, private_tree, None) == 0
+    assert libc.mount(os.fsencode(root), b"/tmp", None, bind, None) == 0
+
+
+def on_starting(master):
+    global served
+    served = np.load(os.environ["SERVED"], "r+")  # a row for each worker, and a column for each client
+    Path(os.environ["ROOT"], "pid").write_text(str(os.getpid()))
+    enter(os.environ["ROOT"])
+
+
+def post_fork(master, worker):
+    global served
+    served = served[worker.age]
+
+
+def app():
+    client = ClientIP(trusted_proxies=1)
+
+    def view(environ, start_response):
+        *_, high, low = map(int, client(environ).split("."))
+        served[high * 256 + low] += 1
+        start_response("200 OK", [("Content-Length", "0")])
+        return []
+
+    return wsgi.RateLimitMiddleware(view, readme_limiter(), key=client)
