@@ -7,14 +7,14 @@ import stat
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
 from fastlimit._checks import SECOND
-from fastlimit._core import SharedLedger, boot_id, now_ns
+from fastlimit._core import SharedLedger, boot_id, now_ns, open_file
 from fastlimit.clock import ManualClock
 from fastlimit.errors import StoreError
 from fastlimit.memory import DEFAULT_MAX_BYTES, WhenFull, check_table_options
@@ -78,9 +78,8 @@ class SharedStore(Store):
             if not os.path.lexists(path):
                 _create(path, lambda draft: new_ledger().create(draft, self.max_bytes))
             try:
-                with _open_private(path) as descriptor:
-                    ledger = new_ledger()
-                    max_bytes = ledger.attach(descriptor, _boot(), _namespace_offset(), now_ns())
+                ledger, boot, lead = new_ledger(), _boot(), _namespace_offset()
+                max_bytes = ledger.attach(_open_private(path), boot, lead, now_ns())
             except ValueError as error:
                 raise StoreError(
                     f"cannot use {path}: {error}. Choose another directory or name; or stop the processes that use "
@@ -118,7 +117,7 @@ def _make_directory(directory: Path) -> None:
     with suppress(FileExistsError):
         directory.mkdir(0o700, parents=True)
         directory.chmod(0o700)  # whatever the umask
-    if str(directory).startswith(_APP_DIRECTORIES) and directory.parent == Path(_APP_DIRECTORIES).parent:
+    if re.fullmatch(f"{_APP_DIRECTORIES}[0-9]+-[^/]+", str(directory)):
         _check_private(directory)
     for step in (directory, *directory.parents):
         status = step.lstat()
@@ -152,22 +151,22 @@ def _create(path: Path, fill: Callable[[int], None]) -> None:
         Path(draft).unlink(missing_ok=True)
 
 
-@contextmanager
-def _open_private(path: Path) -> Iterator[int]:
+def _open_private(path: Path) -> int:
     if not stat.S_ISREG(path.lstat().st_mode):
         raise ValueError("it is a symbolic link, or not a regular file")
-    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+    descriptor = open_file(os.fsencode(path))
     try:
         status = os.fstat(descriptor)
         if status.st_uid != os.geteuid():
             raise ValueError(f"it belongs to another user (uid {status.st_uid})")
         if status.st_mode & 0o007:
             raise ValueError("other users have access to it, so its mode must be set back to 600")
-        yield descriptor
         if stat.S_IMODE(status.st_mode) != _FILE_MODE:  # Kubernetes' fsGroup makes it 660 whenever a pod starts.
             _protect(descriptor)
-    finally:
+    except BaseException:
         os.close(descriptor)
+        raise
+    return descriptor
 
 
 def _protect(descriptor: int) -> None:

@@ -1,9 +1,9 @@
 """The compiled core. The .pxd files beside this one are its nogil parts; the .pxi files are what Python sees."""
 
-cimport files
+cimport owners
 cimport system
 
-if system.count_forks() != 0 or system.at_fork(files.leave_parent) != 0:
+if system.count_forks() != 0 or system.at_fork(owners.after_fork) != 0:
     raise MemoryError("could not register a fork handler")
 
 include "clock.pxi"

@@ -118,7 +118,7 @@ cdef inline bint back(Table* table, uintptr_t start, uint64_t size, int* error) 
     cdef uint64_t end = round_up(offset + size, system.page_size())
     if end <= min(table.warm, table.file.length) and not keeps_pages(table):  # it has no holes so far
         return True
-    cdef int failure = owners.restore(&table.handle, load(&table.owner))
+    cdef int failure = owners.restore(&table.handle)
     failure = failure or files.reserve(table.handle.descriptor, offset, offset + size, end)
     if failure:
         error[0] = 0 if files.is_out_of_space(failure) else failure

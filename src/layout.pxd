@@ -85,6 +85,7 @@ cdef struct Table:  # one process's handle
     uint64_t* locks  # [shards + 1]
     const uint64_t* dial  # a manual clock's time, or NULL
     uint64_t epoch  # Unix time minus uptime
+    uint64_t uptime_lead  # of this time namespace over the host
     uint64_t shards  # a power of two
     uint64_t width  # policies
     uint64_t stride  # bytes in a slot

@@ -58,13 +58,13 @@ cdef inline uint64_t identity(Table* table) noexcept nogil:
 
 
 cdef inline int enrol(Table* table) noexcept nogil:
-    """Returns 0 or an errno. Threads may race here: each one's number then stays good for the life of the process."""
-    cdef uint64_t owner = owners.own_number() if table.file else (system.forks + 1) << MARK_BITS
-    cdef int error = owners.show(&table.handle, owner) if table.file else 0
-    if not error:
-        store(&table.owner, owner)
-        store(&table.enrolled, system.forks + 1)
-    return error
+    """Returns 0 or an errno."""
+    cdef int error = owners.enrol(&table.handle) if table.file else 0
+    if error and not table.handle.pin:
+        return error
+    store(&table.owner, table.handle.owner if table.file else (system.forks + 1) << MARK_BITS)
+    store(&table.enrolled, system.forks + 1)
+    return 0
 
 
 cdef inline bint try_acquire(Table* table, uint64_t* lock) noexcept nogil:
@@ -72,7 +72,7 @@ cdef inline bint try_acquire(Table* table, uint64_t* lock) noexcept nogil:
     cdef uint64_t word = load(lock), me = identity(table)
     if not me or word >> MARK_BITS == me >> MARK_BITS:
         return False
-    if word and table.file and (owners.restore(&table.handle, me) != 0 or not owners.is_gone(&table.handle, word)):
+    if word and table.file and (owners.restore(&table.handle) != 0 or not owners.is_gone(&table.handle, word)):
         return False
     return swap(lock, word, me)
 
@@ -110,7 +110,7 @@ cdef inline bint contend(Table* table, uint64_t* lock, Caller* caller) noexcept 
         if waited >= STARVING_NS and ask_for_handover(lock) and spin(table, lock, handed_over()):
             return True
         if table.file and count_age(table, lock) >= STALLED_AGE:
-            caller.stalled, caller.error = True, owners.restore(&table.handle, load(&table.owner))
+            caller.stalled, caller.error = True, owners.restore(&table.handle)
             return False
         if waited >= caller.patience:
             return False
@@ -146,7 +146,7 @@ cdef inline uint64_t count_age(const Table* table, uint64_t* lock) noexcept nogi
     taken for hung. It grows only while some waiter runs, so a frozen container does not blame its holder on thawing.
     """
     cdef uint64_t word = load(lock)
-    cdef uint64_t tick = (system.uptime_ns() + table.epoch) // TICK_NS % 4
+    cdef uint64_t tick = (system.uptime_ns() - table.uptime_lead) // TICK_NS % 4
     cdef uint64_t age = word % (1 << MARK_BITS) >> AGE_SHIFT
     if not is_markable(word):
         return 0

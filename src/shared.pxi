@@ -9,6 +9,7 @@ cimport audit
 cimport files
 cimport layout
 cimport locks
+cimport owners
 cimport renumber
 cimport siphash
 cimport system
@@ -30,6 +31,13 @@ cdef int check_errno(int error) except -1:
     if error:
         raise OSError(error, os.strerror(error))
     return 0
+
+
+def open_file(bytes path not None) -> int:
+    cdef int descriptor = files.open(path)
+    if descriptor < 0:
+        PyErr_SetFromErrno(OSError)
+    return descriptor
 
 
 def boot_id() -> str:
@@ -56,7 +64,7 @@ cdef class SharedLedger(TableLedger):
 
     def __dealloc__(self):
         if self.table.handle.path:
-            files.untrack(&self.table.handle)
+            owners.leave(&self.table.handle)
         if self.table.file:
             system.unmap(self.table.file, self.mapped)
 
@@ -95,7 +103,8 @@ cdef class SharedLedger(TableLedger):
         preamble.seal = self.seal()
 
     def attach(self, int descriptor, uint64_t boot, uint64_t namespace_offset, uint64_t date):
-        """Check the file, leaving it as it is if it is bad, then join it. Returns its `max_bytes`."""
+        """Check the file, leaving it as it is if it is bad, then join it. Keeps the descriptor. Returns `max_bytes`."""
+        self.open(descriptor)
         cdef Preamble preamble
         cdef bytes start = os.pread(descriptor, sizeof(Preamble), 0)
         if len(start) < <Py_ssize_t>sizeof(Preamble):
@@ -113,8 +122,7 @@ cdef class SharedLedger(TableLedger):
         if preamble.length < self.header_end() or preamble.seal != self.seal():
             raise ValueError("it is damaged, or belongs to another limiter")
         cdef uint64_t epoch = date - system.uptime_ns()
-        self.table.epoch = load_pair(&self.table.file.clock).low - namespace_offset  # to time waits for locks
-        self.open(descriptor)
+        self.table.uptime_lead = namespace_offset
         if not self.is_sound():
             raise ValueError("it is damaged")
         self.table.epoch = self.adopt_epoch(boot, namespace_offset, epoch)
@@ -122,10 +130,10 @@ cdef class SharedLedger(TableLedger):
         return preamble.max_bytes
 
     cdef int open(self, int descriptor) except -1:
-        """The table's mapping outlives a fork, so the lock needs another description than that of `descriptor`."""
+        """Take over the descriptor."""
         status = os.fstat(descriptor)
-        self.table.handle = files.File(self.path, status.st_dev, status.st_ino, -1, False, NULL, NULL)
-        files.track(&self.table.handle)
+        self.table.handle = files.File(self.path, status.st_dev, status.st_ino, descriptor, 0, NULL, NULL)
+        owners.join(&self.table.handle)
         return check_errno(locks.enrol(&self.table))
 
     cdef bint is_sound(self) except -1:

@@ -66,22 +66,30 @@ static inline void fl_file_discard(void *start, size_t bytes) {
 #endif
 }
 
-/* Takes a shared lock on a range. It belongs to the open file description, or else to the process. */
-static inline int fl_file_lock(int file, uint64_t start, uint64_t bytes, int by_process) {
+static inline int fl_file_lock_with(int file, int command, uint64_t start, uint64_t bytes) {
     struct flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = (off_t)start, .l_len = (off_t)bytes};
-    return fcntl(file, by_process ? F_SETLK : F_OFD_SETLK, &lock) == 0;
+    return fcntl(file, command, &lock) == 0;
 }
 
-/* 1 if anyone has the byte locked, 0 if no one has, and -1 if that is not known. Each of the two queries overlooks
- * the caller's own locks of its kind. */
+/* Locks a range until this process ends, or closes any descriptor of the file. A child does not inherit the lock. */
+static inline int fl_file_lock(int file, uint64_t start, uint64_t bytes) {
+    return fl_file_lock_with(file, F_SETLK, start, bytes);
+}
+
+/* Locks a range for as long as the descriptor is open and, on most file systems, the returned page is mapped. */
+static inline void *fl_file_pin_lock(int file, uint64_t start, uint64_t bytes) {
+#ifdef __linux__
+    if (fl_file_lock_with(file, F_OFD_SETLK, start, bytes)) return fl_file_map(file, 1);
+#endif
+    (void)file, (void)start, (void)bytes;
+    return NULL;
+}
+
+/* 1 if the byte is locked, 0 if it is not, and -1 if that is not known. It overlooks a lock from fl_file_lock that is
+ * this process's own. */
 static inline int fl_file_is_locked(int file, uint64_t byte) {
-    static const int queries[] = {F_GETLK, F_OFD_GETLK};
-    for (int i = 0; i < 2; i++) {
-        struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = (off_t)byte, .l_len = 1};
-        if (fcntl(file, queries[i], &lock) != 0) return -1;
-        if (lock.l_type != F_UNLCK) return 1;
-    }
-    return 0;
+    struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = (off_t)byte, .l_len = 1};
+    return fcntl(file, F_GETLK, &lock) == 0 ? lock.l_type != F_UNLCK : -1;
 }
 
 #else
@@ -93,7 +101,8 @@ static inline int fl_file_is_locked(int file, uint64_t byte) {
 #define fl_file_reserve(file, start, end, length) ((void)(file), (void)(start), (void)(end), (void)(length), ENOSYS)
 #define fl_file_is_out_of_space(error) ((void)(error), 0)
 #define fl_file_discard(start, bytes) ((void)(start), (void)(bytes))
-#define fl_file_lock(file, start, bytes, by_process) ((void)(file), (void)(start), (void)(by_process), 0)
+#define fl_file_lock(file, start, bytes) ((void)(file), (void)(start), 0)
+#define fl_file_pin_lock(file, start, bytes) ((void)(file), (void)(start), (void *)0)
 #define fl_file_is_locked(file, byte) ((void)(file), (void)(byte), -1)
 #endif
 #endif

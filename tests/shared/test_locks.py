@@ -85,7 +85,15 @@ def enter_a_pid_namespace():
         "remove fork",
         *(
             pytest.param(history, marks=needs_root)
-            for history in ["setuid", "setuid call close", "setuid fork", "namespace", "call namespace close"]
+            for history in [
+                "setuid",
+                "setuid call close",
+                "setuid fork",
+                "setuid call spawn",
+                "namespace",
+                "call namespace close",
+                "namespace call twin",
+            ]
         ),
     ],
 )
@@ -315,8 +323,10 @@ def test_a_holder_of_the_first_release_is_neither_robbed_nor_marked(shared, tmp_
     limiter, owner = shared(*POLICIES), 0x1234_5678_9ABC_DEF1
     with only_file(tmp_path).open("r+b") as file, mmap.mmap(file.fileno(), 0) as table:
         words = np.frombuffer(table, np.uint64)
-        with stopped_holder(limiter) as pid:
-            held = np.flatnonzero(words >> np.uint64(40) == pid)
+        limiter.allow(0)
+        before = words.copy()
+        with stopped_holder(limiter):
+            held = np.flatnonzero((words != 0) & (before == 0))
         words[held] = owner
         holder = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'r+b'), fcntl.LOCK_EX, 1, int(sys.argv[2]))"
         program = [sys.executable, "-c", f"{holder}; print(flush=True); input()", file.name, str(owner)]
