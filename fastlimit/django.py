@@ -1,20 +1,26 @@
 """A limit on a Django view, or on the whole site."""
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar, Unpack, cast
 
+from fastlimit._core import fields_of
+from fastlimit.http.choosing import checked
 from fastlimit.http.client_ip import ClientIP
 from fastlimit.http.extras import needs
 from fastlimit.http.guard import Guard
-from fastlimit.http.hits import hits_of, write_fields
+from fastlimit.http.hits import Hits, hits_of, write_fields
 from fastlimit.http.options import Limiters, Options
 from fastlimit.http.problems import Problem
+from fastlimit.http.stacking import check_stacking
 
 with needs("django"):
-    from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
+    from asgiref.sync import async_to_sync, iscoroutinefunction, markcoroutinefunction, sync_to_async
     from django.http import HttpResponse
+    from django.http.response import HttpResponseBase, ResponseHeaders
+    from django.utils.cache import add_never_cache_headers
     from django.utils.decorators import sync_and_async_middleware
     from django.views import View
 
@@ -34,57 +40,95 @@ def rate_limit(limiter: Limiters, **options: Unpack[Options]) -> Callable[[Handl
 
     @sync_and_async_middleware
     def decorate(view: Handler) -> Handler:
-        if isinstance(view, type) or not callable(view):
-            raise TypeError(
-                f"rate_limit(...) decorates a view function, not {view!r}. On a class write "
-                "`@method_decorator(rate_limit(...), name='dispatch')`; for MIDDLEWARE write "
-                "`site_limit = rate_limit(...)` in a module, and list that name."
-            )
+        _check_view(view)
+        is_dispatch = getattr(view, "__name__", None) == "dispatch"
 
         def limited(*args: Any, **kwargs: Any) -> Any:
-            hits = hits_of(request := _request_in(args))
-            response = in_thread.check_blocking(request, hits)
-            if response is None:
-                response = view(*args, **kwargs)
-            write_fields(hits, response)
-            return response
+            if is_dispatch and _is_async_class(view, args):
+                return limited_async(*args, **kwargs)
+            hits = hits_of(request := _request_in(args, kwargs))
+            refusal = in_thread.check_blocking(request, hits)
+            return _with_fields(hits, view(*args, **kwargs) if refusal is None else _response(refusal))
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
-            hits = hits_of(request := _request_in(args))
-            response = await in_task.check(request, hits)
-            if response is None:
-                response = await view(*args, **kwargs)
-            write_fields(hits, response)
-            return response
+            hits = hits_of(request := _request_in(args, kwargs))
+            refusal = await in_task.check(request, hits)
+            return _with_fields(hits, await view(*args, **kwargs) if refusal is None else _response(refusal))
 
-        return cast("Handler", functools.wraps(view)(limited_async if _is_async(view) else limited))
+        return cast("Handler", functools.wraps(view)(limited_async if iscoroutinefunction(view) else limited))
 
     return decorate
+
+
+def _check_view(view: Any) -> None:
+    if isinstance(view, type) or not callable(view):
+        raise TypeError(
+            f"rate_limit(...) decorates a view function, not {view!r}. On a class write "
+            "`@method_decorator(rate_limit(...), name='dispatch')`; for MIDDLEWARE write "
+            "`site_limit = rate_limit(...)` in a module, and list that name."
+        )
+    if inspect.isgeneratorfunction(view) or inspect.isasyncgenfunction(view):
+        raise TypeError(
+            f"{view!r} is a generator, so a refusal would be streamed as its items. "
+            "With django-ninja write `@decorate_view(rate_limit(...))`."
+        )
+    check_stacking(view)
 
 
 def _guard(limiter: Limiters, options: Options, *, blocking: bool) -> Guard:
     """Callables are adapted as Django adapts views, so a sync one may use `request.user` before an async view."""
 
-    def adapted(option: Any) -> Any:
-        if not callable(option) or isinstance(option, ClientIP) or iscoroutinefunction(option) != blocking:
+    def adapted(option: Any, wrap: Callable[[Any], Any] = lambda option: option) -> Any:
+        if not callable(option) or isinstance(option, ClientIP):
             return option
-        return async_to_sync(option) if blocking else sync_to_async(option)
+        if iscoroutinefunction(option) or iscoroutinefunction(type(option).__call__):
+            return async_to_sync(markcoroutinefunction(wrap(functools.partial(option)))) if blocking else option
+        return option if blocking else sync_to_async(wrap(option))
 
     keywords = {name: adapted(option) for name, option in options.items()}
-    return Guard(_response, adapted(limiter), blocking=blocking, **keywords)
+    return Guard(lambda problem: problem, adapted(limiter, checked), blocking=blocking, **keywords)
 
 
-def _response(problem: Problem) -> HttpResponse:
-    return HttpResponse(problem.body, status=int(problem.status), headers=problem.headers)
-
-
-def _request_in(arguments: tuple[Any, ...]) -> Any:
-    return arguments[1] if isinstance(arguments[0], View) else arguments[0]
-
-
-def _is_async(view: Callable[..., Any]) -> bool:
+def _is_async_class(dispatch: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
     """An async class's `dispatch` is a plain function; method_decorator hands it over as a partial of the method."""
-    method = getattr(inspect.unwrap(view, stop=lambda layer: isinstance(layer, functools.partial)), "func", None)
-    if getattr(method, "__name__", None) == "dispatch":
-        return bool(getattr(getattr(method, "__self__", None), "view_is_async", False))
-    return iscoroutinefunction(view)
+    method = getattr(inspect.unwrap(dispatch, stop=lambda layer: isinstance(layer, functools.partial)), "func", None)
+    owner = getattr(method, "__self__", arguments[0] if arguments else None)
+    return isinstance(owner, View) and owner.view_is_async
+
+
+def _request_in(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """A method's comes after `self`. REST framework's is no HttpRequest, but has its attributes."""
+    for argument in (*arguments, keywords.get("request")):
+        if hasattr(argument, "META"):
+            return argument
+    raise TypeError("a function under rate_limit(...) was called without a request; decorate the view itself")
+
+
+def _response(refusal: Any) -> HttpResponseBase:
+    if isinstance(refusal, Problem):
+        return HttpResponse(refusal.body, status=int(refusal.status), headers=refusal.headers)
+    if not isinstance(refusal, HttpResponseBase):
+        raise TypeError(f"on_refused must return an HttpResponse or None, not {type(refusal).__name__}")
+    # It may be one object for every refusal, so each gets a copy. copy.copy rejects one that has yet to render.
+    response = object.__new__(type(refusal))
+    vars(response).update(vars(refusal), headers=ResponseHeaders(refusal.headers), cookies=copy.copy(refusal.cookies))
+    add_never_cache_headers(response)  # Django's cache would store one whose status is 200
+    return response
+
+
+def _with_fields(hits: Hits, result: Any) -> Any:
+    """A django-ninja view returns data, which has no place for headers."""
+    if isinstance(result, HttpResponseBase) and (fields := fields_of(hits)):
+        write_fields(hits, result)
+        result.headers = _Headers(result.headers, fields)
+    return result
+
+
+class _Headers(ResponseHeaders):
+    """Pickles without one client's fields, so that `cache_page` cannot serve them to the next."""
+
+    def __init__(self, headers: ResponseHeaders, fields: Collection[str]) -> None:
+        vars(self).update(vars(headers), fields=fields)  # The base would check every header again.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ResponseHeaders, ({name: value for name, value in self.items() if name not in vars(self)["fields"]},)

@@ -1,6 +1,7 @@
 """A limit on a FastAPI route or router."""
 
 import inspect
+import sys
 from functools import partial
 from inspect import Parameter
 from types import UnionType
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Union, Unpack, get_args, get_origin
 
 from fastlimit._core import Decision, fields_of
 from fastlimit.asgi import App, problem_app, refuse
+from fastlimit.http.choosing import counts_in_memory, not_kept
 from fastlimit.http.extras import needs
 from fastlimit.http.guard import Guard
 from fastlimit.http.hits import hits_of, write_fields
@@ -45,12 +47,16 @@ class RateLimit(params.Depends):
             if dependency := _as_dependency(given.get(name)):
                 parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=Depends(dependency)))
                 given[name] = partial(_solved, name)
+                if name == "limiter":
+                    parameters.append(Parameter("unkept", Parameter.KEYWORD_ONLY, default=Depends(_unkept)))
         self.__signature__ = inspect.Signature(parameters)
         self._guard = Guard(problem_app, given.pop("limiter"), blocking=False, **given)
 
     async def __call__(self, *, request: HTTPConnection, response: Response, **solved: Any) -> Decision | None:
         guard, hits = self._guard, hits_of(request.scope)
         request.scope[_SOLVED] = solved
+        if counts_in_memory(solved.get("limiter")) and _holders(solved, "limiter") <= _holders(solved, "unkept"):
+            raise not_kept()
         refusal = await guard.check(request, hits)
         if refusal is not None:
             # A dependency can answer only by raising, and add_exception_handler does nothing once the app runs.
@@ -75,6 +81,15 @@ async def _send_refusal(request: HTTPConnection, refused: _Refused) -> App:
 
 def _solved(name: str, request: HTTPConnection) -> Any:
     return request.scope[_SOLVED][name]
+
+
+async def _unkept() -> object:
+    """FastAPI holds a dependency's value. A limiter with no more holders than this has dies with the request."""
+    return object()
+
+
+def _holders(solved: dict[str, Any], name: str) -> int:
+    return sys.getrefcount(solved[name])
 
 
 def _as_dependency(function: Any) -> Any:

@@ -1,94 +1,139 @@
-"""A limit on a Flask view."""
+"""A limit on a Flask view, blueprint or app."""
 
+import asyncio
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Unpack
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar, Unpack, cast
 from weakref import WeakSet
 
+from fastlimit._core import fields_of
 from fastlimit.http.extras import needs
+from fastlimit.http.fields import RETRY_AFTER
 from fastlimit.http.guard import Guard
 from fastlimit.http.hits import Hits, hits_of, write_fields
 from fastlimit.http.options import Limiters, Options
-from fastlimit.http.problems import Problem
+from fastlimit.http.problems import EXCEEDED, UNAVAILABLE, Problem
+from fastlimit.http.stacking import check_stacking, misplaced
 
 with needs("flask"):
-    from flask import Flask, Response, after_this_request, current_app, request, request_started
+    from flask import Blueprint, Flask, Response, after_this_request, current_app, request, request_started
+    from werkzeug.exceptions import HTTPException, ServiceUnavailable, TooManyRequests
+    from werkzeug.local import LocalProxy
 
 __all__ = ["rate_limit"]
 
 View = Callable[..., Any]
+Target = TypeVar("Target", bound=View | Blueprint)
 
-_OUTERMOST = "_fastlimit_outermost"  # on a plain function: the last limited view made of it
-_repaired: WeakSet[Flask] = WeakSet()
+_under_a_limit: WeakSet[View] = WeakSet()  # the functions that have `@rate_limit` written above them
 
 
-def rate_limit(limiter: Limiters, **options: Unpack[Options]) -> Callable[[View], View]:
-    """A decorator for a sync or async view, a method of a class-based view, or that class's `decorators`.
+def rate_limit(limiter: Limiters, **options: Unpack[Options]) -> Callable[[Target], Target]:
+    """A decorator for a sync or async view or method. Called on a blueprint or an app, it limits each of its views.
 
-    `limiter`, `key` and `cost` may be callables of the request. `on_refused(request, decision)` may return
-    whatever a view may.
+    `limiter`, `key` and `cost` may be callables of the request. A refusal is raised as TooManyRequests.
+    `on_refused(request, decision)` may return whatever a view may.
     """
-    guard = Guard(_response, limiter, blocking=True, **options)
+    guard = Guard(lambda problem: problem, limiter, blocking=True, **options)
 
-    def decorate(view: View) -> View:
-        if isinstance(view, type | Flask) or not callable(view):
+    def decorate(target: Target) -> Target:
+        if isinstance(target, Flask | Blueprint):
+            target.before_request(functools.partial(_charge_if_for_a_view, guard))
+            return target
+        if isinstance(target, type) or not callable(target):
             raise TypeError(
-                f"rate_limit(...) decorates a view function, not {view!r}. In a class-based view write "
-                "`decorators = [rate_limit(...)]`; for a whole app use fastlimit.wsgi.RateLimitMiddleware."
+                f"rate_limit(...) takes a view function, a blueprint or an app, not {target!r}. "
+                "In a class-based view write `decorators = [rate_limit(...)]`."
             )
-        is_async = inspect.iscoroutinefunction(view)
-
-        @functools.wraps(view)
-        def limited(*args: Any, **kwargs: Any) -> Any:
-            current = request._get_current_object()  # type: ignore[attr-defined]
-            hits = hits_of(current.environ)
-            after_this_request(functools.partial(_with_fields, hits))  # which reaches error pages too
-            refusal = guard.check_blocking(current, hits)
-            if refusal is not None:
-                return refusal
-            return (current_app.ensure_sync(view) if is_async else view)(*args, **kwargs)
-
-        vars(limited)["required_methods"] = _RouteDetector(getattr(view, "required_methods", ()))
-        if inspect.isfunction(plain := inspect.unwrap(view)):
-            vars(plain)[_OUTERMOST] = limited
-        request_started.connect(_repair_routes)
-        return limited
+        return cast("Target", _limited(guard, target))
 
     return decorate
 
 
-def _response(problem: Problem) -> Response:
-    return Response(problem.body, problem.status, problem.headers)
+def _limited(guard: Guard, view: View) -> View:
+    if layers := check_stacking(view):
+        _under_a_limit.update(layers)
+        request_started.connect(_check_route)
+    is_async = inspect.iscoroutinefunction(view)
+
+    @functools.wraps(view)
+    def limited(*args: Any, **kwargs: Any) -> Any:
+        _charge(guard)
+        return (current_app.ensure_sync(view) if is_async and not _caller_awaits() else view)(*args, **kwargs)
+
+    return limited
+
+
+def _caller_awaits() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _check_route(app: Flask) -> None:
+    """Catches what `check_stacking` cannot see in the source, such as an app's own route decorator."""
+    rule = request.url_rule
+    if rule and inspect.isfunction(view := app.view_functions.get(rule.endpoint)) and view in _under_a_limit:
+        raise misplaced(rule.endpoint, f"its route {rule.rule!r}")
+
+
+def _charge_if_for_a_view(guard: Guard) -> None:
+    """Flask itself answers unknown paths and most OPTIONS requests, CORS preflights among them."""
+    rule = request.url_rule
+    if rule and not (request.method == "OPTIONS" and getattr(rule, "provide_automatic_options", False)):
+        _charge(guard)
+
+
+def _charge(guard: Guard) -> None:
+    current = cast("LocalProxy[Any]", request)._get_current_object()
+    hits = hits_of(current.environ)
+    after_this_request(functools.partial(_with_fields, hits))  # which reaches error pages too
+    refusal = guard.check_blocking(current, hits)
+    if refusal is not None:
+        _refuse(refusal, hits)
+
+
+def _refuse(refusal: Any, hits: Hits) -> NoReturn:
+    """Raise, because decorators such as `marshal_with` would take a returned refusal for the view's result."""
+    if isinstance(refusal, Problem):
+        problem, response = refusal, Response(refusal.body, refusal.status, refusal.headers)
+    else:
+        problem, response = EXCEEDED, current_app.make_response(refusal)
+        # Error handlers are for the whole app, so this limit's own response replaces theirs.
+        after_this_request(lambda _: _with_fields(hits, _copy(response)))
+    if problem is UNAVAILABLE:
+        raise _Unavailable(problem.detail, response)
+    wait = fields_of(hits).get(RETRY_AFTER)
+    raise _Exceeded(problem.detail, response, retry_after=None if wait is None else int(wait))
+
+
+class _Uncached(HTTPException):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as None, which is a miss. Flask-Caching stores a view's HTTPException and raises it for everyone."""
+        return type(None), ()
+
+
+class _Exceeded(_Uncached, TooManyRequests):
+    pass
+
+
+class _Unavailable(_Uncached, ServiceUnavailable):
+    pass
 
 
 def _with_fields(hits: Hits, response: Response) -> Response:
+    if RETRY_AFTER in fields_of(hits):
+        response = _copy(response)
     write_fields(hits, response.headers)
     return response
 
 
-class _RouteDetector:
-    """A view's `required_methods`, which Flask goes through when it gives that view a route."""
-
-    def __init__(self, methods: Iterable[str]) -> None:
-        self.methods, self.routed = methods, False
-
-    def __iter__(self) -> Iterator[str]:
-        self.routed = True
-        return iter(self.methods)
-
-
-def _repair_routes(app: Flask) -> None:
-    """A limit written above `@app.route` wraps a view that is already routed. Route to the limited one instead."""
-    if app not in _repaired:
-        for endpoint, view in app.view_functions.items():
-            limited = getattr(inspect.unwrap(view), _OUTERMOST, None)
-            if limited and not limited.required_methods.routed and not _wraps(view, limited):
-                if not _wraps(limited, view):
-                    raise RuntimeError(f"the limit on {endpoint!r} is not in its route; put rate_limit below the route")
-                app.view_functions[endpoint] = limited
-        _repaired.add(app)
-
-
-def _wraps(outer: View, inner: View) -> bool:
-    return inspect.unwrap(outer, stop=lambda layer: layer is inner) is inner
+def _copy(response: Response) -> Response:
+    """An app may give one response object for every refusal, so each request writes its headers to a copy."""
+    response = copy.copy(response)
+    response.headers = response.headers.copy()
+    return response

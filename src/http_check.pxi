@@ -30,7 +30,6 @@ cdef class Checkpoint:
                 limiter = await limiter
             if limiter is None:
                 return None
-            self._check_limiter(limiter)
         if callable(key) and type(key := key(request)) is CoroutineType:
             key = await key
         if callable(cost) and type(cost := cost(request)) is CoroutineType:

@@ -12,6 +12,19 @@ cdef struct Address:
 
 
 cdef const char* MAPPED = b"\0\0\0\0\0\0\0\0\0\0\xff\xff"
+cdef const char* NAT64 = b"\0\x64\xff\x9b\0\0\0\0\0\0\0\0"  # 64:ff9b::/96, which an IPv4 address follows
+cdef const char* LOCAL_NAT64 = b"\0\x64\xff\x9b\0\x01"  # 64:ff9b:1::/48, where each site chooses its place
+
+
+cdef bytes pack_ipv6(str text):
+    """Some proxies append a port with no brackets. If the whole is an address too, it is taken as one."""
+    try:
+        return inet_pton(AF_INET6, text.partition("%")[0] if "%" in text else text)
+    except OSError:
+        host, _, port = text.rpartition(":")
+        if not port.isdecimal():
+            raise
+        return inet_pton(AF_INET6, host)
 
 
 cdef bint parse_address(str text, Address* address) except -1:
@@ -23,8 +36,7 @@ cdef bint parse_address(str text, Address* address) except -1:
             packed = inet_pton(AF_INET, text if colon < 0 else text[:colon])
             memcpy(address.octets, MAPPED, 12)
         else:
-            text = text[1:].partition("]")[0] if text[0] == "[" else text
-            packed = inet_pton(AF_INET6, text.partition("%")[0] if "%" in text else text)
+            packed = pack_ipv6(text[1:].partition("]")[0] if text[0] == "[" else text)
     except (OSError, ValueError):
         return False
     memcpy(&address.octets[16 - len(packed)], <const char*>packed, len(packed))
@@ -34,8 +46,10 @@ cdef bint parse_address(str text, Address* address) except -1:
 cdef str address_key(Address address, int ipv6_prefix):
     """An IPv4 address as text, or the network that an IPv6 address is in."""
     cdef unsigned char* octets = address.octets
-    if memcmp(octets, MAPPED, 12) == 0:
+    if memcmp(octets, MAPPED, 12) == 0 or memcmp(octets, NAT64, 12) == 0:
         return f"{octets[12]}.{octets[13]}.{octets[14]}.{octets[15]}"
+    if memcmp(octets, LOCAL_NAT64, 6) == 0:
+        ipv6_prefix = 128
     if ipv6_prefix < 128:
         octets[ipv6_prefix // 8] &= 0xFF00 >> (ipv6_prefix % 8)
         memset(octets + ipv6_prefix // 8 + 1, 0, 15 - ipv6_prefix // 8)
@@ -100,7 +114,7 @@ cdef class ClientFinder:
     cdef HeaderReader header, unexpected
     cdef HeaderReader rival  # X-Forwarded-For, unless that is `header`
     cdef object split  # makes the header a list of hops; None if commas do that
-    cdef bint warned
+    cdef bint warned_of_proxy, warned_of_unknown
 
     def __init__(
         self,
@@ -136,10 +150,15 @@ cdef class ClientFinder:
                 self.pass_proxies(source, &address)
             elif known and self.rival is not None:
                 known = not self.is_planted(source, &address)
-        elif not self.warned and (not known or is_among(&address, self.private)) and self.unexpected.read(source):
-            self.warned = True
+        elif known and not self.warned_of_proxy and is_among(&address, self.private) and self.unexpected.read(source):
+            self.warned_of_proxy = True
             self._warn_of_proxy()
-        return address_key(address, self.ipv6_prefix) if known else "unknown"
+        if known:
+            return address_key(address, self.ipv6_prefix)
+        if not self.warned_of_unknown:
+            self.warned_of_unknown = True
+            self._warn_of_unknown()
+        return "unknown"
 
     @cython.final
     cdef bint is_planted(self, dict source, const Address* peer) except -1:

@@ -55,6 +55,12 @@ class ClientIP(ClientFinder):
             "clients share one limit: pass key=ClientIP(trusted_proxies=...)"
         )
 
+    def _warn_of_unknown(self) -> None:
+        _log.warning(
+            "a request has no client address that can be believed, and all such requests share one limit. Behind a "
+            "proxy on a Unix socket, have it send X-Forwarded-For and pass key=ClientIP(trusted_proxies=1)"
+        )
+
 
 def _bounds(networks: Iterable[Network]) -> bytes:
     """The first and the last address of each, as IPv6."""

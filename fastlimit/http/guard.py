@@ -10,6 +10,7 @@ from fastlimit._checks import flag
 from fastlimit._core import Checkpoint, Decision
 from fastlimit.arguments import check_constants
 from fastlimit.errors import StoreError
+from fastlimit.http.choosing import checked
 from fastlimit.http.client_ip import ClientIP
 from fastlimit.http.fields import DIALECTS, Dialect, retry_after
 from fastlimit.http.options import Limiters, check_callable, check_site_limiter
@@ -27,7 +28,6 @@ class Guard(Checkpoint):
 
     __slots__ = ("_on_refused", "_respond")
 
-    _check_limiter = staticmethod(check_site_limiter)
     _retry_after = staticmethod(retry_after)
 
     def __init__(
@@ -53,7 +53,8 @@ class Guard(Checkpoint):
             check_callable("on_refused", on_refused, "request", "decision", blocking=blocking)
         if headers not in DIALECTS:
             raise ValueError(f"headers must be one of {', '.join(map(repr, DIALECTS))}, not {headers!r}")
-        super().__init__(limiter, key, cost, DIALECTS[headers], blocking, flag("enforce", enforce))
+        chooser = checked(limiter) if callable(limiter) else limiter
+        super().__init__(chooser, key, cost, DIALECTS[headers], blocking, flag("enforce", enforce))
         self._respond, self._on_refused = respond, on_refused
 
     def _fail(self, limiter: Limiter, error: StoreError) -> Any:

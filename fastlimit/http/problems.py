@@ -9,11 +9,13 @@ class Problem(NamedTuple):
     status: HTTPStatus
     headers: dict[str, str]
     body: bytes
+    detail: str
 
 
 def _problem(status: HTTPStatus, detail: str) -> Problem:
     body = json.dumps({"type": "about:blank", "title": status.phrase, "status": status, "detail": detail}).encode()
-    return Problem(status, {"Content-Type": "application/problem+json", "Content-Length": str(len(body))}, body)
+    headers = {"Content-Type": "application/problem+json", "Content-Length": str(len(body))}
+    return Problem(status, headers, body, detail)
 
 
 EXCEEDED = _problem(HTTPStatus.TOO_MANY_REQUESTS, "The rate limit is exceeded. Retry-After gives the seconds to wait.")

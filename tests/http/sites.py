@@ -23,8 +23,18 @@ from fastlimit.fastapi import RateLimit
 from fastlimit.http import decision_of
 
 if not settings.configured:
-    settings.configure(ALLOWED_HOSTS=["*"], SECRET_KEY="only for tests", LOGGING_CONFIG=None, ROOT_URLCONF=None)
+    settings.configure(
+        ALLOWED_HOSTS=["*"],
+        SECRET_KEY="only for tests",
+        LOGGING_CONFIG=None,
+        ROOT_URLCONF=None,
+        REST_FRAMEWORK={"DEFAULT_AUTHENTICATION_CLASSES": [], "UNAUTHENTICATED_USER": None},
+    )
     django.setup()
+
+OTHER = "203.0.113.8"  # a second client
+ORIGIN = "https://app.example.com"
+PREFLIGHT = {"method": "OPTIONS", "headers": {"Origin": ORIGIN, "Access-Control-Request-Method": "GET"}}
 
 
 def limiter(*policies, **options):
@@ -49,17 +59,19 @@ def statuses(get, times, *arguments, **options):
     return [get(*arguments, **options).status_code for _ in range(times)]
 
 
-def django_app(handler, view, middleware=None):
+def django_app(handler, view, middleware=None, before=()):
+    """`view` may be a list of URL patterns. `before` names the middleware that is outside the limit."""
+
     class Handler(handler):
         def resolve_request(self, request):
             request.urlconf = urls
             return super().resolve_request(request)
 
-    urls = type("urls", (), {"urlpatterns": [path("", view)]})
+    urls = type("urls", (), {"urlpatterns": view if isinstance(view, list) else [path("", view)]})
     listed = [f"{__name__}.site_limit"] if middleware else []
     with (
         patch.object(sys.modules[__name__], "site_limit", middleware, create=True),
-        override_settings(MIDDLEWARE=listed),
+        override_settings(MIDDLEWARE=[*before, *listed]),
     ):
         return Handler()
 

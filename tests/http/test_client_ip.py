@@ -32,7 +32,13 @@ def sent(request):
         ("203.0.113.8", ["::ffff:203.0.113.8", "::FFFF:cb00:7108", "[::ffff:203.0.113.8]:1"]),
         ("2001:db8::/56", ["2001:db8::1.2.3.4", "2001:DB8:0:ff::9", "[2001:db8::9]:51000", "[2001:db8::9]"]),
         ("2001:db8:0:100::/56", ["2001:db8:0:100::"]),
-        ("fe80::/56", ["fe80::1%eth0"]),
+        ("fe80::/56", ["fe80::1%eth0", "fe80::1%eth0:51000"]),
+        (
+            "2001:db8:1::/56",
+            ["2001:db8:1::9:51000", "2001:db8:1::9:443", "2001:db8:1:2:3:4:5:6:443"],
+        ),
+        ("203.0.113.9", ["64:ff9b::203.0.113.9", "64:ff9b::cb00:7109", "::ffff:203.0.113.9:5000"]),
+        ("64:ff9b:1::cb00:7109/128", ["64:ff9b:1::203.0.113.9"]),
     ],
 )
 def test_an_address_has_one_key_however_it_is_written(sent, key, spellings):
@@ -42,6 +48,15 @@ def test_an_address_has_one_key_however_it_is_written(sent, key, spellings):
 
 def test_peers_with_no_address_share_a_key(sent):
     assert {ClientIP(PROXIES)(sent(peer, "203.0.113.7")) for peer in (None, "", "testclient", "/a.sock")} == {"unknown"}
+
+
+@pytest.mark.parametrize("trusted", [(), 1, PROXIES])
+def test_a_peer_with_no_address_is_logged_once(sent, trusted, caplog):
+    key = ClientIP(trusted)
+    key(sent("203.0.113.7"))
+    assert caplog.messages == []
+    assert key(sent(None)) == key(sent("")) == "unknown"
+    assert ["share one limit" in message for message in caplog.messages] == [True]
 
 
 def test_keys_agree_with_the_standard_library(sent):
@@ -64,6 +79,8 @@ def test_keys_agree_with_the_standard_library(sent):
         (PROXIES, "::ffff:10.0.0.1", ["6.6.6.6,9.255.255.255,\t[2001:db8:ffff::1]:80"], "9.255.255.255"),
         (PROXIES, "10.0.0.1", ["10.0.0.3, 10.0.0.2"], "10.0.0.3"),
         (PROXIES, "10.0.0.1", ["6.6.6.6, unknown, 10.0.0.2"], "10.0.0.2"),
+        (PROXIES, "64:ff9b::10.0.0.1", ["203.0.113.7"], "10.0.0.1"),
+        (1, "10.0.0.1", ["2001:db8::9:port"], "10.0.0.1"),
         (1, None, ["6.6.6.6, 203.0.113.7"], "203.0.113.7"),
         (2, "10.0.0.1", ["6.6.6.6, 203.0.113.7", "198.51.100.1"], "203.0.113.7"),
         (2, "10.0.0.1", ["6.6.6.6"], "10.0.0.1"),

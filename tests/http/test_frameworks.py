@@ -1,4 +1,4 @@
-"""What is particular to FastAPI, Flask and Django, and limits that meet on one request."""
+"""What is particular to FastAPI, and limits that meet on one request."""
 
 import asyncio
 import functools
@@ -10,11 +10,7 @@ import flask
 import pytest
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.wsgi import WSGIHandler
-from django.utils.asyncio import async_unsafe
-from django.utils.decorators import method_decorator
-from django.views import View
 from fastapi import Depends, Header
-from flask.views import MethodView
 
 from fastlimit import Decision, asgi, wsgi
 from fastlimit.django import rate_limit as django_limit
@@ -165,106 +161,6 @@ def test_fastapi_refuses_to_be_a_decorator():
         RateLimit(limiter("1/hour"))(sites.fastapi_view)
 
 
-# Flask
-
-
-def passing(view):
-    return functools.wraps(view)(lambda: view())
-
-
-@pytest.mark.parametrize("order", ["route limit", "limit route", "limit other route other", "loose limit route"])
-@pytest.mark.parametrize("in_blueprint", [False, True])
-def test_flask_limits_in_any_order_of_decorators(order, in_blueprint):
-    app, blueprint = flask.Flask(__name__), flask.Blueprint("part", __name__)
-    decorators = {
-        "route": (blueprint if in_blueprint else app).get("/"),
-        "limit": flask_limit(limiter("2/hour")),
-        "loose": flask_limit(limiter("9/hour")),
-        "other": passing,
-    }
-    functools.reduce(lambda view, name: decorators[name](view), reversed(order.split()), lambda: "")
-    app.register_blueprint(blueprint)
-    assert statuses(partial(call_wsgi, app), 3) == [200, 200, 429]
-
-
-def test_flask_leaves_alone_a_function_that_is_limited_only_elsewhere():
-    free, limited = flask_app(sites.flask_view), flask_app(passing(flask_limit(limiter("0/s"))(sites.flask_view)))
-    assert (call_wsgi(free).status_code, call_wsgi(limited).status_code) == (200, 429)
-
-
-def test_flask_class_based_views():
-    class Page(MethodView):
-        decorators = (flask_limit(limiter("3/hour")),)
-
-        def get(self):
-            return ""
-
-        @flask_limit(limiter("1/hour"))
-        async def post(self):
-            return ""
-
-    app = flask.Flask(__name__)
-    app.add_url_rule("/", view_func=Page.as_view("page"))
-    assert [call_wsgi(app, method=verb).status_code for verb in ("POST", "POST", "GET", "GET")] == [200, 429, 200, 429]
-    for wrong in (Page, app, flask.Blueprint("part", __name__)):
-        with pytest.raises(TypeError, match="decorators = "):
-            flask_limit(limiter("1/hour"))(wrong)
-
-
-def test_flask_error_pages_carry_the_fields():
-    response = call_wsgi(flask_app(flask_limit(limiter("3/hour"))(lambda: flask.abort(401))))
-    assert (response.status_code, response.headers["x-ratelimit-remaining"]) == (401, "2")
-
-
-# Django
-
-
-@pytest.mark.parametrize("server", [(WSGIHandler, call_wsgi), (ASGIHandler, call_asgi)], ids=["wsgi", "asgi"])
-@pytest.mark.parametrize("is_async", [False, True])
-@pytest.mark.parametrize("place", ["dispatch", "get", "bare", "as_view"])
-def test_django_class_based_views(server, is_async, place):
-    # As with request.user, Django refuses to run this key on an event loop.
-    limits = [django_limit(limiter(rate), key=async_unsafe(lambda request: request.path)) for rate in ("9/h", "1/h")]
-
-    def get(self, request):
-        return sites.django_view(request)
-
-    async def async_get(self, request):
-        return get(self, request)
-
-    page = type("Page", (View,), {"get": async_get if is_async else get})
-    if place == "bare":
-        page.get = limits[1](page.get)
-    elif place != "as_view":
-        page = method_decorator(limits, name=place)(page)
-    handler, call = server
-    app = django_app(handler, limits[1](page.as_view()) if place == "as_view" else page.as_view())
-    assert statuses(partial(call, app), 2) == [200, 429]
-
-
-def test_django_middleware_covers_unknown_paths():
-    app = django_app(WSGIHandler, sites.django_view, django_limit(limiter("1/hour")))
-    assert statuses(partial(call_wsgi, app), 2, "/unknown") == [404, 429]
-
-
-def test_django_says_how_to_limit_a_class():
-    with pytest.raises(TypeError, match="method_decorator"):
-        django_limit(limiter("1/hour"))(View)
-
-
-def test_flask_fails_loudly_on_a_limit_that_it_cannot_put_in_its_route():
-    app = flask.Flask(__name__)
-    app.testing = True
-
-    def view():
-        return ""
-
-    app.route("/")(passing(view))
-    flask_limit(limiter("1/hour"))(view)
-    with pytest.raises(RuntimeError, match="below the route"):
-        app.test_client().get("/")
-
-
 def test_fastapi_lets_no_client_set_a_callables_own_parameters():
     def key(request, user=Depends(lambda: "ann"), prefix="search"):  # noqa: B008
         return prefix + user
@@ -294,3 +190,19 @@ def test_fastapi_tells_a_request_from_a_body_and_a_path():
     app.post("/{account}", dependencies=[limit])(lambda: None)
     assert call_asgi(app, "/7", method="POST", json=[{}] * 3).status_code == 200
     assert budget.peek(7).remaining == 7
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_fastapi_fails_on_a_dependency_that_makes_a_memory_limiter_for_each_request(is_async):
+    def site(make):
+        def plan(name: Annotated[str, Depends(user)]):
+            return make("1/hour")
+
+        async def async_plan(name: Annotated[str, Depends(user)]):
+            return make("1/hour")
+
+        return partial(call_asgi, fastapi_app(RateLimit(async_plan if is_async else plan)), headers={"x-user": "ann"})
+
+    assert statuses(site(functools.cache(limiter)), 2) == [200, 429]
+    with pytest.raises(ValueError, match="never refuse"):
+        statuses(site(limiter), 20)  # The thread of a sync dependency may still hold the first.

@@ -1,6 +1,7 @@
 """What every inbound adapter does alike."""
 
 import asyncio
+import functools
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -139,6 +140,17 @@ def test_a_custom_refusal_keeps_its_own_retry_after(adapter, site):
     assert get().headers.get_list("retry-after") == ["7"]
 
 
+def test_one_response_may_serve_every_refusal(adapter, site, clock):
+    constant = SITES[adapter][1]("no", 429)
+    own = dict(constant.headers)
+    get = site(limiter("1/minute", clock=clock), on_refused=lambda request, decision: constant)
+    get()
+    for told in ("40", "20"):
+        clock.advance(20)
+        assert (get().text, get().headers.get_list("retry-after")) == ("no", [told])
+    assert dict(constant.headers) == own
+
+
 @pytest.mark.parametrize(("enforce", "status"), [(True, 429), (False, 200)])
 def test_on_refused_hears_of_refusals_whether_or_not_they_are_enforced(site, enforce, status):
     heard = []
@@ -217,15 +229,46 @@ def test_misuse_fails_at_start_up(site, given, options, error, message):
         site(given, **options)
 
 
-@pytest.mark.parametrize("chosen", [Limiter("5/s"), False, "5/s"], ids=repr)
-def test_only_none_exempts(site, chosen, caplog):
-    get = site(lambda request: chosen)
+def complaint(get, caplog):
+    """Some frameworks let a request's exception out, and the rest log it."""
     try:
         assert get().status_code == 500
-        complaint = caplog.text
     except (TypeError, ValueError) as error:
-        complaint = str(error)
-    assert "store=" in complaint
+        return str(error)
+    return caplog.text
+
+
+@pytest.mark.parametrize("chosen", [Limiter("5/s"), False, "5/s"], ids=repr)
+def test_only_none_exempts(site, chosen, caplog):
+    assert "store=" in complaint(site(lambda request: chosen), caplog)
+
+
+def test_a_memory_limiter_made_for_each_request_fails_at_the_first(adapter, site, caplog):
+    async def make(request):
+        return limiter("1/hour")
+
+    assert "never refuse" in complaint(site(lambda request: limiter("1/hour")), caplog)
+    if not adapter.startswith(("wsgi", "flask")):
+        caplog.clear()
+        assert "never refuse" in complaint(site(make), caplog)
+
+
+def test_a_limiter_may_be_made_on_demand_if_its_counts_last(site, shared_store):
+    kept, store = functools.cache(limiter), shared_store()
+    assert statuses(site(lambda request: kept("1/hour")), 2) == [200, 429]
+    assert statuses(site(lambda request: Limiter("1/hour", name="site", store=store)), 2) == [200, 429]
+
+
+@pytest.mark.parametrize("adapter", [name for name in SITES if not name.startswith(("wsgi", "flask"))])
+def test_a_callable_may_be_an_object_with_an_async_call(site):
+    class Constantly:
+        def __init__(self, value):
+            self.value = value
+
+        async def __call__(self, request):
+            return self.value
+
+    assert statuses(site(Constantly(limiter("1/hour")), key=Constantly("all")), 2) == [200, 429]
 
 
 @pytest.mark.parametrize("adapter", ["asgi", "fastapi", "django-async", "django-async-middleware"])
