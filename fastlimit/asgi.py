@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from fastlimit._core import asgi_message, with_asgi_fields
 from fastlimit.http.guard import Guard
 from fastlimit.http.hits import HITS, Hits
-from fastlimit.http.options import Limiters, Options
+from fastlimit.http.options import Limiters, Options, as_application
 from fastlimit.http.problems import Problem
 
 __all__ = ["RateLimitMiddleware"]
@@ -30,7 +30,7 @@ class RateLimitMiddleware:
 
     def __init__(self, app: App, limiter: Limiters, **options: Unpack[Options]) -> None:
         self.app = app
-        self._guard = Guard(problem_app, limiter, blocking=False, **options)
+        self._guard = Guard(problem_app, as_application, limiter, blocking=False, **options)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] not in ("http", "websocket"):

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import importlib
 import inspect
+import sys
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, Unpack, cast
 
@@ -48,14 +50,17 @@ def rate_limit(limiter: Limiters, **options: Unpack[Options]) -> Callable[[Handl
                 return limited_async(*args, **kwargs)
             hits = hits_of(request := _request_in(args, kwargs))
             refusal = in_thread.check_blocking(request, hits)
-            return _with_fields(hits, view(*args, **kwargs) if refusal is None else _response(refusal))
+            return _with_fields(hits, view(*args, **kwargs) if refusal is None else _refuse(request, refusal))
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
             hits = hits_of(request := _request_in(args, kwargs))
             refusal = await in_task.check(request, hits)
-            return _with_fields(hits, await view(*args, **kwargs) if refusal is None else _response(refusal))
+            return _with_fields(hits, await view(*args, **kwargs) if refusal is None else _refuse(request, refusal))
 
-        return cast("Handler", functools.wraps(view)(limited_async if iscoroutinefunction(view) else limited))
+        wrapper = functools.wraps(view)(limited_async if iscoroutinefunction(view) else limited)
+        if inspect.isfunction(view) and (ninja := _ninja()):
+            ninja.prepare(wrapper, lambda request, response: _with_fields(hits_of(request), response))
+        return cast("Handler", wrapper)
 
     return decorate
 
@@ -67,12 +72,17 @@ def _check_view(view: Any) -> None:
             "`@method_decorator(rate_limit(...), name='dispatch')`; for MIDDLEWARE write "
             "`site_limit = rate_limit(...)` in a module, and list that name."
         )
-    if inspect.isgeneratorfunction(view) or inspect.isasyncgenfunction(view):
+    if inspect.isasyncgenfunction(view):
         raise TypeError(
-            f"{view!r} is a generator, so a refusal would be streamed as its items. "
+            f"{view!r} is an async generator, which cannot return a refusal. "
             "With django-ninja write `@decorate_view(rate_limit(...))`."
         )
     check_stacking(view)
+
+
+def _ninja() -> Any:
+    """Our support for django-ninja, if the program uses that."""
+    return importlib.import_module("fastlimit.http.ninja") if "ninja.operation" in sys.modules else None
 
 
 def _guard(limiter: Limiters, options: Options, *, blocking: bool) -> Guard:
@@ -86,7 +96,7 @@ def _guard(limiter: Limiters, options: Options, *, blocking: bool) -> Guard:
         return option if blocking else sync_to_async(wrap(option))
 
     keywords = {name: adapted(option) for name, option in options.items()}
-    return Guard(lambda problem: problem, adapted(limiter, checked), blocking=blocking, **keywords)
+    return Guard(_response, _own_copy, adapted(limiter, checked), blocking=blocking, **keywords)
 
 
 def _is_async_class(dispatch: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
@@ -104,20 +114,28 @@ def _request_in(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     raise TypeError("a function under rate_limit(...) was called without a request; decorate the view itself")
 
 
-def _response(refusal: Any) -> HttpResponseBase:
-    if isinstance(refusal, Problem):
-        return HttpResponse(refusal.body, status=int(refusal.status), headers=refusal.headers)
+def _refuse(request: Any, refusal: HttpResponseBase) -> HttpResponseBase:
+    if ninja := _ninja():
+        ninja.raise_if_in_operation(request, refusal)
+    return refusal
+
+
+def _response(problem: Problem) -> HttpResponse:
+    return HttpResponse(problem.body, status=int(problem.status), headers=problem.headers)
+
+
+def _own_copy(refusal: object) -> HttpResponseBase:
+    """`on_refused` may give one object for every refusal, and each request writes its own headers."""
     if not isinstance(refusal, HttpResponseBase):
         raise TypeError(f"on_refused must return an HttpResponse or None, not {type(refusal).__name__}")
-    # It may be one object for every refusal, so each gets a copy. copy.copy rejects one that has yet to render.
-    response = object.__new__(type(refusal))
+    response = object.__new__(type(refusal))  # copy.copy rejects one that has yet to render
     vars(response).update(vars(refusal), headers=ResponseHeaders(refusal.headers), cookies=copy.copy(refusal.cookies))
     add_never_cache_headers(response)  # Django's cache would store one whose status is 200
     return response
 
 
 def _with_fields(hits: Hits, result: Any) -> Any:
-    """A django-ninja view returns data, which has no place for headers."""
+    """A django-ninja view returns data, which gets its fields once it has become a response."""
     if isinstance(result, HttpResponseBase) and (fields := fields_of(hits)):
         write_fields(hits, result)
         result.headers = _Headers(result.headers, fields)

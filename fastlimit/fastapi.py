@@ -13,7 +13,7 @@ from fastlimit.http.choosing import counts_in_memory, not_kept
 from fastlimit.http.extras import needs
 from fastlimit.http.guard import Guard
 from fastlimit.http.hits import hits_of, write_fields
-from fastlimit.http.options import Limiters, Options
+from fastlimit.http.options import Limiters, Options, as_application
 
 with needs("fastapi"):
     from fastapi import Depends, HTTPException, Response, params
@@ -50,7 +50,7 @@ class RateLimit(params.Depends):
                 if name == "limiter":
                     parameters.append(Parameter("unkept", Parameter.KEYWORD_ONLY, default=Depends(_unkept)))
         self.__signature__ = inspect.Signature(parameters)
-        self._guard = Guard(problem_app, given.pop("limiter"), blocking=False, **given)
+        self._guard = Guard(problem_app, as_application, given.pop("limiter"), blocking=False, **given)
 
     async def __call__(self, *, request: HTTPConnection, response: Response, **solved: Any) -> Decision | None:
         guard, hits = self._guard, hits_of(request.scope)

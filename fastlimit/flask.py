@@ -36,7 +36,7 @@ def rate_limit(limiter: Limiters, **options: Unpack[Options]) -> Callable[[Targe
     `limiter`, `key` and `cost` may be callables of the request. A refusal is raised as TooManyRequests.
     `on_refused(request, decision)` may return whatever a view may.
     """
-    guard = Guard(lambda problem: problem, limiter, blocking=True, **options)
+    guard = Guard(lambda problem: problem, _make_response, limiter, blocking=True, **options)
 
     def decorate(target: Target) -> Target:
         if isinstance(target, Flask | Blueprint):
@@ -97,14 +97,20 @@ def _charge(guard: Guard) -> None:
         _refuse(refusal, hits)
 
 
-def _refuse(refusal: Any, hits: Hits) -> NoReturn:
+def _make_response(refusal: Any) -> Response:
+    """A body alone would get Flask's 200."""
+    is_body = isinstance(refusal, str | bytes | dict | list)
+    return _copy(current_app.make_response((refusal, EXCEEDED.status) if is_body else refusal))
+
+
+def _refuse(refusal: Problem | Response, hits: Hits) -> NoReturn:
     """Raise, because decorators such as `marshal_with` would take a returned refusal for the view's result."""
     if isinstance(refusal, Problem):
         problem, response = refusal, Response(refusal.body, refusal.status, refusal.headers)
     else:
-        problem, response = EXCEEDED, current_app.make_response(refusal)
+        problem, response = EXCEEDED, refusal
         # Error handlers are for the whole app, so this limit's own response replaces theirs.
-        after_this_request(lambda _: _with_fields(hits, _copy(response)))
+        after_this_request(lambda _: _with_fields(hits, response))
     if problem is UNAVAILABLE:
         raise _Unavailable(problem.detail, response)
     wait = fields_of(hits).get(RETRY_AFTER)

@@ -8,7 +8,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from fastlimit._core import fields_of, with_wsgi_fields
 from fastlimit.http.guard import Guard
 from fastlimit.http.hits import HITS, Hits
-from fastlimit.http.options import Limiters, Options
+from fastlimit.http.options import Limiters, Options, as_application
 from fastlimit.http.problems import Problem
 
 __all__ = ["RateLimitMiddleware"]
@@ -23,7 +23,7 @@ class RateLimitMiddleware:
 
     def __init__(self, app: WSGIApplication, limiter: Limiters, **options: Unpack[Options]) -> None:
         self.app = app
-        self._guard = Guard(_problem_app, limiter, blocking=True, **options)
+        self._guard = Guard(_problem_app, as_application, limiter, blocking=True, **options)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         hits = environ.setdefault(HITS, {})

@@ -1,4 +1,4 @@
-"""What the HTTP adapters share. None of it imports a framework."""
+"""What the HTTP adapters share. Importing it imports no framework."""
 
 from fastlimit.http.client_ip import ClientIP
 from fastlimit.http.hits import decision_of

@@ -24,15 +24,19 @@ _CLIENT_IP = ClientIP()
 
 
 class Guard(Checkpoint):
-    """`respond` makes the framework's response of a problem. A `blocking` guard is for threads, not event loops."""
+    """`respond` makes the framework's response of a problem, and `adopt` of what `on_refused` returns.
 
-    __slots__ = ("_on_refused", "_respond")
+    A `blocking` guard is for threads, not event loops.
+    """
+
+    __slots__ = ("_adopt", "_on_refused", "_respond")
 
     _retry_after = staticmethod(retry_after)
 
     def __init__(
         self,
         respond: Callable[[Problem], Any],
+        adopt: Callable[[Any], Any],
         limiter: Limiters,
         /,
         *,
@@ -55,7 +59,7 @@ class Guard(Checkpoint):
             raise ValueError(f"headers must be one of {', '.join(map(repr, DIALECTS))}, not {headers!r}")
         chooser = checked(limiter) if callable(limiter) else limiter
         super().__init__(chooser, key, cost, DIALECTS[headers], blocking, flag("enforce", enforce))
-        self._respond, self._on_refused = respond, on_refused
+        self._respond, self._adopt, self._on_refused = respond, adopt, on_refused
 
     def _fail(self, limiter: Limiter, error: StoreError) -> Any:
         _log.error("%s could not decide on a request: %s", limiter, error)
@@ -69,7 +73,7 @@ class Guard(Checkpoint):
             return None
         if response is None:
             return self._respond(NEVER_FITS if decision.retry_after == math.inf else EXCEEDED)
-        return response
+        return self._adopt(response)
 
     async def _wait_out(self, limiter: Limiter, delay_ns: int) -> None:
         if self._blocking:

@@ -39,6 +39,12 @@ def check_site_limiter(limiter: Limiter) -> None:
         )
 
 
+def as_application(refusal: object) -> object:
+    if not callable(refusal):
+        raise TypeError(f"on_refused must return a response object or None, not {type(refusal).__name__}")
+    return refusal
+
+
 def check_callable(name: str, function: Any, *parameters: str, blocking: bool = False) -> None:
     """`blocking` says that no event loop will be there to await it."""
     if isinstance(function, type):

@@ -93,12 +93,6 @@ def test_streams_and_files_are_untouched(limit, make):
     assert (response.text, response.headers["x-ratelimit-remaining"]) == ("ab", "0")
 
 
-def test_a_refusal_must_be_a_response():
-    view = rate_limit(limiter("0/s"), on_refused=lambda request, decision: {"error": "no"})(sites.django_view)
-    with pytest.raises(TypeError, match="HttpResponse or None, not dict"):
-        view(RequestFactory().get("/"))
-
-
 # Django's own decorators, and django-cors-headers
 
 
@@ -169,19 +163,42 @@ def test_ninja_bodies_are_untouched(serve, api, limit, body, is_async, whole):
     api.get("/")((decorate_view(limit) if whole else limit)(async_view if is_async else view))
     get = serve([path("", api.urls)])
     admitted, refused = get(), get()
-    assert (admitted.json(), "x-ratelimit-limit" in admitted.headers) == (body, whole)
+    assert (admitted.json(), admitted.headers["x-ratelimit-limit"]) == (body, "1")
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "60")
 
 
-def test_ninja_reads_the_views_parameters(serve, api, limit):
-    @api.get("/{a}", response=list[Item])
-    @limit
-    @paginate
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("on_refused", "status"), [(None, 429), (lambda request, _: HttpResponse(status=420), 420)])
+def test_ninja_pagination_in_either_order(serve, api, order, on_refused, status):
     def view(request, a: int):
         return [{"a": a}]
 
+    outer, inner = [rate_limit(limiter("1/hour"), on_refused=on_refused), paginate][::order]
+    api.get("/{a}", response=list[Item])(outer(inner(view)))
     get = serve([path("", api.urls)])
-    assert (get("/7").json()["items"], get("/7").status_code) == ([{"a": 7}], 429)
+    assert (get("/7").json()["items"], get("/7").status_code) == ([{"a": 7}], status)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("counts", [(1, 5), (5, 1)])
+def test_ninja_limits_inside_and_around_an_operation(serve, api, order, counts):
+    inside, around = (rate_limit(limiter(f"{count}/hour")) for count in counts)
+    outer, inner = [inside, decorate_view(around)][::order]
+    api.get("/")(outer(inner(lambda request: "data")))
+    get = serve([path("", api.urls)])
+    admitted, refused = get(), get()
+    assert (admitted.json(), admitted.headers["x-ratelimit-limit"]) == ("data", "1")
+    assert (refused.status_code, refused.json()["status"]) == (429, 429)
+
+
+def test_ninja_resolves_postponed_annotations(api, limit):
+    @api.post("/")
+    @limit
+    def view(request, item: "Item"):
+        return item
+
+    app = django_app(ASGIHandler, [path("", api.urls)])
+    assert call_asgi(app, method="POST", json={"a": 1}).json() == {"a": 1}
 
 
 def test_a_limit_above_ninjas_route_fails_at_start_up(api, limit):
@@ -192,14 +209,28 @@ def test_a_limit_above_ninjas_route_fails_at_start_up(api, limit):
         def view(request): ...
 
 
-def test_a_ninja_stream_is_limited_as_a_whole(api, limit):
+def test_ninja_streams(api, limit):
     def view(request):
         yield {"a": 1}
 
+    async def async_view(request):
+        yield {"a": 1}
+
+    api.get("/", response=JSONL[Item])(limit(view))
+    get = partial(call_wsgi, django_app(WSGIHandler, [path("", api.urls)]))
+    assert (get().json(), get().status_code) == ({"a": 1}, 429)
     with pytest.raises(TypeError, match="decorate_view"):
-        limit(view)
-    api.get("/", response=JSONL[Item])(decorate_view(limit)(view))
-    assert statuses(partial(call_wsgi, django_app(WSGIHandler, [path("", api.urls)])), 2) == [200, 429]
+        limit(async_view)
+
+
+def test_ninja_async_streams_are_limited_around_the_operation(api, limit):
+    @api.get("/", response=JSONL[Item])
+    @decorate_view(limit)
+    async def view(request):
+        yield {"a": 1}
+
+    get = partial(call_asgi, django_app(ASGIHandler, [path("", api.urls)]))
+    assert (get().json(), get().status_code) == ({"a": 1}, 429)
 
 
 # REST framework

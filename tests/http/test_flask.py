@@ -2,6 +2,7 @@
 
 import functools
 import io
+import runpy
 from functools import partial
 
 import flask
@@ -62,6 +63,16 @@ def test_a_limit_above_a_route_fails_at_start_up(app, limit, in_blueprint):
         )
         @routes.route("/old", endpoint="old")
         async def between(): ...
+
+
+def test_a_limit_above_a_route_fails_at_import_or_with_no_source_at_its_request(app, get, limit, tmp_path):
+    source = "import os\n\n@limit\n@app.get(url)\ndef view(): ...\n"
+    (module := tmp_path / "views.py").write_text(source, encoding="utf-8")
+    with pytest.raises(RuntimeError, match=r"above @app\.get"):
+        runpy.run_path(str(module), {"app": flask.Flask(__name__), "limit": limit, "url": "/"})
+    exec(source, {"app": app, "limit": limit, "url": "/"})
+    with pytest.raises(RuntimeError, match="above its route '/'"):
+        get()
 
 
 def test_a_limit_below_its_routes_covers_them_all(app, get, limit):

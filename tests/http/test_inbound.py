@@ -243,6 +243,14 @@ def test_only_none_exempts(site, chosen, caplog):
     assert "store=" in complaint(site(lambda request: chosen), caplog)
 
 
+def test_a_body_alone_from_on_refused_is_never_a_success(adapter, site, caplog):
+    get = site(limiter("0/s"), on_refused=lambda request, decision: {"error": "no"})
+    if adapter.startswith("flask"):
+        assert (get().status_code, get().json()) == (429, {"error": "no"})
+    else:
+        assert "or None, not dict" in complaint(get, caplog)
+
+
 def test_a_memory_limiter_made_for_each_request_fails_at_the_first(adapter, site, caplog):
     async def make(request):
         return limiter("1/hour")

@@ -1,0 +1,65 @@
+"""The manual's set-ups do what it says, for a user who copies them."""
+
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.http.servers import serving
+from tests.http.sites import ORIGIN, OTHER, PREFLIGHT, call_asgi, call_wsgi, statuses
+from tests.http.test_end_to_end import at_once
+from tests.test_docs import ROOT, python_blocks
+
+
+@pytest.fixture
+def manual():
+    names = {"__name__": __name__}
+    inbound = [block for block in python_blocks(ROOT / "docs/http.md") if "fastlimit.httpx" not in block]
+    exec("\n".join(inbound).replace("shared://myapp", "memory://"), names)
+    return SimpleNamespace(**names)
+
+
+@pytest.mark.parametrize("name", ["application", "wsgi_application", "app"])
+def test_preflights_are_free_and_a_browser_can_read_the_refusal(manual, name):
+    manual.api.get("/page")(lambda: "")
+    manual.app.get("/page")(lambda: "")
+    get = partial(call_asgi if name == "application" else call_wsgi, getattr(manual, name), "/page")
+    manual.site.hit("203.0.113.7", 99)
+    assert statuses(get, 2, **PREFLIGHT) == [200, 200]
+    admitted, refused = (get(headers={"Origin": ORIGIN}) for _ in range(2))
+    assert (admitted.status_code, refused.status_code) == (200, 429)
+    assert refused.headers["access-control-allow-origin"] == ORIGIN
+    assert refused.headers["access-control-expose-headers"] == "Retry-After"
+
+
+def test_made_up_tokens_earn_nothing(manual):
+    def search(token):
+        return call_asgi(manual.api, "/search", headers={"Authorization": f"Bearer {token}"})
+
+    manual.user_ids.update(first=7, second=7)
+    assert [search(token).json()["searches_left"] for token in ("first", "second")] == [9, 8]
+    assert [search(number).status_code for number in range(59)] == [401] * 58 + [429]
+
+
+def test_anonymous_django_users_do_not_share_a_key(manual):
+    anonymous = SimpleNamespace(pk=None, is_authenticated=False)
+    assert manual.user_or_address(SimpleNamespace(user=anonymous, META={"REMOTE_ADDR": OTHER})) == OTHER
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs gunicorn and SharedStore")
+def test_prometheus_counts_the_refusals_of_all_workers(tmp_path):
+    [recipe] = [block for block in python_blocks(ROOT / "docs/recipes.md") if "prometheus_client" in block]
+    slowed = "import time; trial.before_request(lambda: time.sleep(0.01))"  # so that every worker takes some
+    code = f"{recipe}\n{slowed}\ndef site(): return trial".replace("shared://myapp", f"shared://{tmp_path}/limits")
+    (tmp_path / "myapp.py").write_text(code, encoding="utf-8")
+    (counters := tmp_path / "counters").mkdir()
+    serve = partial(serving, "gunicorn", PYTHONPATH=str(tmp_path), PROMETHEUS_MULTIPROC_DIR=str(counters))
+    with serve("myapp:site", workers=3) as site, serve("myapp:metrics") as metrics:
+        sent = 0
+        while len(list(counters.glob("counter_*"))) < 3:
+            sent += sum(response.is_success for response in at_once(f"{site}/export", 20))
+        [family] = text_string_to_metric_families(httpx.get(metrics, trust_env=False, timeout=60).text)
+    assert [(sample.labels, sample.value) for sample in family.samples] == [({"limit": "exports"}, sent - 2)]
