@@ -9,6 +9,8 @@ from typing import Any
 from fastlimit.http.options import check_site_limiter
 from fastlimit.limiter import Limiter
 
+_passed: weakref.WeakSet[Limiter] = weakref.WeakSet()  # so that each limiter is checked once
+
 
 def checked(choose: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Wrap the user's own callable, since a thread's future around it would keep any limiter alive."""
@@ -32,8 +34,8 @@ def not_kept() -> ValueError:
 
 
 def _check(chosen: Any) -> Any:
-    if chosen is None:
-        return None
+    if chosen is None or chosen in _passed:
+        return chosen
     if type(chosen) is CoroutineType:
         return _check_later(chosen)
     check_site_limiter(chosen)
@@ -42,6 +44,7 @@ def _check(chosen: Any) -> Any:
         del chosen  # A limiter that nothing else holds dies here, as its counts would after the request.
         if (chosen := reference()) is None:
             raise not_kept()
+    _passed.add(chosen)
     return chosen
 
 
