@@ -35,10 +35,15 @@ function bucket.convert(_, state, rate, instant, round_up)
   state.due = instant + time
 end
 
--- Returns whether the state had to be converted from another process's rate.
-function bucket.advance(rule, state)
+-- Returns whether the state had to be converted from another process's rate. Since it was `written`, it has refilled
+-- at the faster of the two. A refusal saves no faster rate, so its wait would not come true otherwise.
+function bucket.advance(rule, state, written)
   local foreign = state.rate ~= rule.rate
-  if foreign then bucket.convert(rule, state, rule.rate, 0, true) end
+  if foreign then
+    local count, period = count_and_period(state.rate)
+    local faster = less(muladd(count, rule.period, 0), muladd(rule.count, period, 0))
+    bucket.convert(rule, state, rule.rate, faster and less(written, 0) and written or 0, true)
+  end
   if less(state.due, 0) then state.due, state.amount = 0, 0 end
   state.rate = rule.rate
   return foreign

@@ -10,7 +10,7 @@ from fastlimit._checks import SECOND
 from fastlimit._core import FOREVER, Decision, make_decision
 from fastlimit.clock import ManualClock, reader
 from fastlimit.policies import Numbers, Policy, Routine
-from fastlimit.redis.resp import Failure, bulk
+from fastlimit.redis.resp import UNREADABLE, Failure, bulk
 from fastlimit.redis.script import script_for
 
 _ALLOW, _HIT, _PEEK, _SETTLE = range(4)
@@ -87,8 +87,13 @@ class Era:
             return [reply] * len(requests)
         if not self.starts[0].by_server:
             self._adopt_servers_clock(*map(int, _LEAD.unpack(reply[-_LEAD.size :])))
+        answers: list[bytes | Failure] = []
         end = 0
-        return [reply[end : (end := end + request.answer_size)] for request in requests]
+        for request in requests:
+            error_size, start = reply[end], end + 1
+            end = start + (error_size or request.answer_size)
+            answers.append(_unreadable(reply[start:end]) if error_size else reply[start:end])
+        return answers
 
     def command(self, requests: Sequence[Request]) -> bytes:
         if self.process != os.getpid():  # a forked child must not pass for its parent
@@ -137,6 +142,10 @@ def to_settle(ticket: Ticket, costs: tuple[int, ...]) -> Request:
         for real, charged, mark in zip(costs, ticket.costs, marks, strict=True)
     )
     return Request(ticket.names, bytes([_SETTLE]) + b"".join(corrections), 0)
+
+
+def _unreadable(cause: bytes) -> Failure:
+    return Failure(UNREADABLE, f"fastlimit cannot read a key's value in Redis: {cause.decode(errors='replace')}")
 
 
 def _rule(index: int, starts: list[_Start]) -> bytes:

@@ -20,7 +20,10 @@ end
 -- Its expiry and its total.
 local function entry(state, index)
   local text, start = state.text, ENTRIES_START + (index - 1) * ENTRY_SIZE
-  if start + ENTRY_SIZE > #text then text, start = entries(state, index, index), 0 end
+  if start + ENTRY_SIZE > #text then
+    text, start = entries(state, index, index), 0
+    check(#text == ENTRY_SIZE)
+  end
   local seconds, ns, billions, rest = unpack(ENTRY, text, start + 1)
   return join(seconds - now_s, ns - now_ns), join(billions, rest)
 end
@@ -71,13 +74,19 @@ function log.advance(_, state)
     state.due, state.passed, state.newest, state.passed_total, state.total = 0, 0, 0, 0, 0
     return
   end
+  check(#state.text >= ENTRIES_START)
   local passed, newest, passed_billions, passed_rest, billions, rest = unpack(BOUNDS, state.text, HEAD_SIZE + 1)
   state.passed, state.newest = passed, newest
   state.passed_total, state.total = join(passed_billions, passed_rest), join(billions, rest)
+  check(passed < newest)
+  -- Every search ends at the newest entry at the latest, so a sound one keeps later reads within the value.
+  local newest_due, newest_total = entry(state, newest)
+  check(less(0, newest_due) and newest_total - state.total == 0)
   if not less(0, (entry(state, passed + 1))) then
     state.passed = first_above(state, 0) - 1
     _, state.passed_total = entry(state, state.passed)
   end
+  check(not less(state.total, state.passed_total))
   count_held(state)
 end
 
@@ -89,7 +98,9 @@ end
 
 function log.wait(rule, state, cost)
   if state.amount + cost <= rule.limit then return 0 end
-  return (entry(state, first_above(state, state.total + (cost - rule.limit - 1), true)))
+  local due = entry(state, first_above(state, state.total + (cost - rule.limit - 1), true))
+  check(less(0, due))
+  return less(due, state.due) and due or state.due -- a conversion that is not saved has shortened only the head
 end
 
 function log.charge(rule, state, cost)
@@ -106,6 +117,7 @@ function log.refund(rule, state, mark, cost)
   if due - mark.due ~= 0 then return end
   local total_before = found - 1 == state.passed and state.passed_total or select(2, entry(state, found - 1))
   cost = math.min(cost, roughly(total - total_before))
+  if cost < 0 then return end -- only in a damaged log
   state.total = state.total - cost
   local tail = {}
   if state.total - total_before == 0 then -- nothing is left from here on: drop the empty entries at the end
@@ -115,7 +127,8 @@ function log.refund(rule, state, mark, cost)
     local later = entries(state, found, state.newest)
     for start = 1, #later, ENTRY_SIZE do
       local seconds, ns, billions, rest = unpack(ENTRY, later, start)
-      tail[#tail + 1] = pack(ENTRY, seconds, ns, split(join(billions, rest) - cost))
+      local borrowed, left = split(rest - cost)
+      tail[#tail + 1] = pack(ENTRY, seconds, ns, billions + borrowed, left)
     end
   end
   replace_tail(rule, state, found, table.concat(tail))

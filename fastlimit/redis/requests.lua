@@ -21,25 +21,45 @@ end
 
 local answers = {}
 
-local function decide(verb, first_key)
-  local allowed, max_delay_s, max_delay_ns = true, nil, nil
-  if verb ~= ALLOW then max_delay_s, max_delay_ns, position = unpack(">I8I4", requests, position) end
+-- A request reads all of its values before it writes any. So one that cannot be read fails alone, and charges nothing.
+-- An answer begins with the length of its error, and then has either that error or its result.
+local function try_reading(read, ...)
+  local ok, result = pcall(read, ...)
+  local cause = ok and "" or string.sub(tostring(type(result) == "table" and result.err or result), 1, 255)
+  answers[#answers + 1] = string.char(#cause) .. cause
+  return ok, result
+end
+
+local function find_waits(first_key, max_delay_s, max_delay_ns)
+  local allowed = true
   for i = 1, width do
-    local rule, cost = rules[i], nil
-    cost, position = unpack(">I8", requests, position)
-    local state = load(rule, KEYS[first_key + i])
+    local rule = rules[i]
+    local state, cost = load(rule, KEYS[first_key + i]), rule.cost
     -- The client knows that a cost over the limit waits for ever.
     local wait = cost > rule.limit and 1 or cost > 0 and rule.routine.wait(rule, state, cost) or 0
     if rule.leaks and max_delay_s and roughly(state.due) / BILLION + 1 >= max_delay_s then
       local delay = state.due + (state.amount > 0 and 1 or 0)
       if less(join(max_delay_s, max_delay_ns), delay) and less(wait, delay) then wait = delay end
     end
-    rule.cost, rule.wait, allowed = cost, wait, allowed and wait == 0
+    rule.wait, allowed = wait, allowed and wait == 0
   end
+  return allowed
+end
+
+local function decide(verb, first_key)
+  local max_delay_s, max_delay_ns
+  if verb ~= ALLOW then max_delay_s, max_delay_ns, position = unpack(">I8I4", requests, position) end
+  for i = 1, width do rules[i].cost, position = unpack(">I8", requests, position) end
+  local ok, allowed = try_reading(find_waits, first_key, max_delay_s, max_delay_ns)
+  if not ok then return end
   for i = 1, width do
     local rule = rules[i]
     local state, cost = rule.state, rule.cost
-    local charged = allowed and verb ~= PEEK and cost > 0
+    local spends = verb ~= PEEK and cost > 0
+    local charged = spends and allowed
+    -- A refusal must not lift the lockout of a limiter with other numbers. It saves only a bucket that now takes
+    -- longer to refill, which would otherwise expire while it still owes.
+    if state.converted and (charged or spends and state.prolonged) then rule.routine.save_converted(rule, state) end
     if charged then rule.routine.charge(rule, state, cost) end
     if verb ~= ALLOW then
       local wait_s, wait_ns = split(rule.wait)
@@ -51,19 +71,28 @@ local function decide(verb, first_key)
   if verb == ALLOW then answers[#answers + 1] = allowed and "\1" or "\0" end
 end
 
+local function load_corrected(first_key)
+  for i = 1, width do
+    local rule = rules[i]
+    if rule.corrected then load(rule, KEYS[first_key + i]) end
+  end
+end
+
 local function settle(first_key)
   for i = 1, width do
-    local rule, billions, rest, refund, mark = rules[i], nil, nil, nil, nil
-    billions, rest, refund, mark, position = unpack(">I8I4I8c51", requests, position)
-    if billions + rest + refund > 0 and rule.limit > 0 then
-      local state = load(rule, KEYS[first_key + i])
-      if refund == 0 then
-        rule.routine.charge(rule, state, join(billions, rest), true)
-      else
-        mark = state.text ~= "" and load_mark(rule, state, mark)
-        if mark then rule.routine.refund(rule, state, mark, refund) end
-      end
-    end
+    local rule, billions, rest = rules[i], nil, nil
+    billions, rest, rule.refund, rule.mark, position = unpack(">I8I4I8c51", requests, position)
+    rule.cost, rule.corrected = join(billions, rest), billions + rest + rule.refund > 0 and rule.limit > 0
+  end
+  if not try_reading(load_corrected, first_key) then return end
+  for i = 1, width do
+    local rule = rules[i]
+    local routine, state = rule.routine, rule.state
+    local charged = rule.corrected and rule.refund == 0
+    local mark = rule.corrected and not charged and state.text ~= "" and load_mark(rule, state, rule.mark)
+    if (charged or mark) and state.converted then routine.save_converted(rule, state) end
+    if charged then routine.charge(rule, state, rule.cost, true) end
+    if mark then routine.refund(rule, state, mark, rule.refund) end
   end
 end
 

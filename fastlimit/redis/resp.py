@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 class Failure(NamedTuple):
     """An error reply, or the lack of any reply."""
 
-    code: str  # the error's first word, or one of the two below
+    code: str  # the error's first word, or one of those below
     text: str
 
 
 UNSENT = "UNSENT"
 UNANSWERED = "UNANSWERED"  # the command may have run
+UNREADABLE = "UNREADABLE"  # the script ran, and left this request's keys alone
+UNCONNECTED = Failure(UNSENT, "no connection is idle")
 
 
 def bulk(argument: bytes) -> bytes:

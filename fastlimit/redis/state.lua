@@ -8,6 +8,7 @@ local HEAD, HEAD_SIZE = ">Bc6I5I4c16BI3I5I4I6", 51
 local ERA, ERA_SIZE = ">c6c16BI8I4", 35
 local PAGE_END = "511" -- the last byte that is read at first; only a log can be longer
 local MAX_AMOUNT = 2 ^ 41 - 1 -- over twice the largest limit, so no refund brings a saturated count under one
+local FURTHEST_DUE = 400 * 365 * 86400 -- seconds; past any real debt, and within what a Decision can hold
 
 local routines = {} -- by their numbers in policies.py; a limiter's script has only those that it needs
 
@@ -18,14 +19,18 @@ local server_ms = now_s * 1000 + now_ns / 1e6
 local shortest_life_ms = 0
 if clock_is_manual == 1 then now_s, now_ns, shortest_life_ms = client_s, client_ns, 3600000 end
 
--- Rounds down. Servers differ in how they would write a number that was passed to them.
+-- Servers differ in how they would write a number that was passed to them. Lua 5.4 refuses a fraction for %d.
 local function digits(number)
-  return string.format("%d", number)
+  return string.format("%d", floor(number))
 end
 
 local function count_and_period(rate)
   local count, seconds, ns = unpack(">I8I4I4", rate)
   return count, join(seconds, ns)
+end
+
+local function check(condition)
+  if not condition then error("it is damaged", 0) end
 end
 
 -- A state is `shared` (1) once a second process has used it. From then on its `conversions` are counted, since one
@@ -36,7 +41,8 @@ local function decode(text, state)
     format, era, written_s, written_ns, state.rate, state.shared, state.conversions, due_s, due_ns, state.amount =
       unpack(HEAD, text)
   end
-  if format ~= FORMAT then error("a key holds a value that this release of fastlimit cannot read", 0) end
+  if format ~= FORMAT then error("its format is not one that this release knows", 0) end
+  check(due_s - now_s < FURTHEST_DUE)
   state.due = join(due_s - now_s, due_ns - now_ns)
   return era, written_s - now_s, written_ns - now_ns
 end
@@ -80,21 +86,28 @@ local function replay_updates(rule, state, era, written_s, written_ns, round_up)
   return changed, own
 end
 
--- Each load fills the same table, the rule's own.
+-- Converts the state to the rule's numbers, but writes nothing. Each load fills the same table, the rule's own.
 local function load(rule, key)
   local state, text = rule.state, call("GETRANGE", key, "0", PAGE_END)
-  local changed, own
+  local stored_due, written, changed, own = 0, 0, false, false
   state.key, state.text = key, text
   if text == "" then
     state.rate, state.shared, state.conversions, state.due, state.amount = rule.rate, 0, 0, 0, 0
   else
     local era, written_s, written_ns = decode(text, state)
+    if state.rate ~= rule.rate then
+      local count, period = count_and_period(state.rate)
+      check(0 < count and count <= MAX_AMOUNT and less(0, period)) -- a division by zero would never end
+      written = join(written_s, written_ns)
+    end
+    stored_due = state.due
     changed, own = replay_updates(rule, state, era, written_s, written_ns, true)
     if not own then state.shared = 1 end
   end
-  if rule.routine.advance(rule, state) or changed then
+  state.converted = rule.routine.advance(rule, state, written) or changed
+  if state.converted then
     state.conversions = state.conversions + state.shared
-    rule.routine.save_converted(rule, state)
+    state.prolonged = less(0, state.due) and less(stored_due, state.due)
   end
   return state
 end

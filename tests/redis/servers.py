@@ -94,5 +94,9 @@ class Server:
         finally:
             self.process.send_signal(signal.SIGCONT)
 
+    def changes(self):
+        """A count of its writes."""
+        return self.client.info("persistence")["rdb_changes_since_last_save"]
+
     def calls(self, name):
         return self.client.info("commandstats").get(f"cmdstat_{name}", {}).get("calls", 0)

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import pytest
 
-from fastlimit import FixedWindow, Limiter, ManualClock, Rate, SlidingLog, SlidingWindow, TokenBucket
+from fastlimit import FixedWindow, LeakyBucket, Limiter, ManualClock, Rate, SlidingLog, SlidingWindow, TokenBucket
 from fastlimit.reference import ReferenceStore
 from tests.helpers import each_kind, go_to, play, run_python
 
@@ -82,6 +82,56 @@ def test_an_unpickled_limiter_is_not_an_update(process, clock):
     assert stale.hit("key").retry_after == 3599
 
 
+@each_kind()
+@pytest.mark.parametrize("built", ["before", "after"])
+@pytest.mark.parametrize(("verb", "cost"), [("peek", 1), ("hit", 0), ("hit", 1), ("allow", 6)])
+def test_a_call_that_is_not_charged_lifts_no_lockout(server, process, clock, kind, built, verb, cost):
+    daily, hasty = process(kind("5/day")), process(kind("5/second"))
+    play(daily, clock, (1, 5, True))
+    if built == "after":
+        go_to(clock, 2)
+        hasty = process(kind("5/second"))
+    changes = server.changes()
+    assert bool(getattr(hasty, verb)("key", cost)) == (cost == 0)
+    assert server.changes() == changes
+    play(daily, clock, (60, 1, False))
+
+
+@each_kind()
+@pytest.mark.parametrize("rate", ["5/second", "5/day"])
+def test_a_peek_after_an_update_writes_nothing(server, process, kind, rate):
+    limiter = process(kind("5/hour"))
+    limiter.allow(cost=5)
+    limiter.update(kind(rate))
+    changes = server.changes()
+    assert not limiter.peek()
+    assert server.changes() == changes
+
+
+def test_a_refund_that_is_dropped_lifts_no_lockout(process, clock):
+    hasty, daily = process(TokenBucket("5/second")), process(TokenBucket("5/day"))
+    first = hasty.hit("key")
+    play(daily, clock, (1, 4, True))
+    hasty.settle(first, 0)
+    play(daily, clock, (60, 1, False))
+
+
+@pytest.mark.parametrize("kind", [TokenBucket, LeakyBucket])
+def test_a_refusal_under_a_faster_rate_names_a_true_wait(process, clock, kind):
+    slow, fast = process(kind("10/hour")), process(kind("10/second"))
+    play(slow, clock, (1, 10, True))
+    assert fast.hit("key").retry_after == 0.1
+    play(fast, clock, (1.099, 1, False), (1.1, 1, True))
+
+
+def test_a_refusal_keeps_a_slowed_bucket_from_expiring(server, redis_store):
+    limiter = Limiter(TokenBucket("5/minute"), name="a", store=redis_store())
+    limiter.allow(cost=5)
+    limiter.update(TokenBucket("5/day"))
+    assert not limiter.allow(cost=5)
+    assert server.client.ttl(*server.client.keys()) > 3600
+
+
 def test_a_bucket_is_converted_from_anothers_rate_at_its_next_use(process, clock):
     old, new = process(TokenBucket("10/10s")), process(TokenBucket("10/100s"))
     play(old, clock, (1, 10, True))
@@ -115,7 +165,7 @@ def test_a_refund_is_dropped_if_anothers_rate_may_have_paid_it(process, clock):
     slow, fast = process(TokenBucket("10/hour")), process(TokenBucket("10/second"))
     go_to(clock, 1)
     first = slow.hit("key", 10)
-    play(fast, clock, (2, 1, False), (3, 10, True))
+    play(fast, clock, (3, 10, True))
     slow.settle(first, 0)
     assert not slow.allow("key")
 
