@@ -14,8 +14,8 @@ _TABLE_OPTIONS: dict[str, Callable[[str], Any]] = {"max_bytes": int, "when_full"
 
 def store_from_url(url: str) -> Store:
     # Errors never quote the URL, which may hold a password.
-    if url.strip().startswith(("redis://", "rediss://", "unix://")):
-        return RedisStore(url)
+    if url.strip().startswith(("redis://", "rediss://", "valkey://", "valkeys://", "unix://")):
+        return RedisStore(url)._shared()
     parts = urlsplit(url.strip())
     if parts.scheme == "memory" and not parts.netloc and parts.path in ("", "/"):
         return MemoryStore(**_options(parts.query, _TABLE_OPTIONS))

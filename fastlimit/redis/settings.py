@@ -1,5 +1,6 @@
 """Where the servers are and how to log in to them, read from a URL or from a redis-py client."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,8 @@ from urllib.parse import urlsplit
 
 import redis
 import redis.asyncio
+import redis.asyncio.sentinel
+import redis.sentinel
 from redis.connection import parse_url
 
 Client = redis.Redis | redis.RedisCluster | redis.asyncio.Redis | redis.asyncio.RedisCluster
@@ -20,6 +23,13 @@ _OTHERS_OPTIONS = {
 }
 _TLS_SWITCHES = ("ssl_cert_reqs", "ssl_check_hostname")  # the options for which None or False is not the default
 _TLS_CLASSES = (redis.SSLConnection, redis.asyncio.SSLConnection)
+_STOCK_CLASSES = (
+    *_TLS_CLASSES,
+    *(redis.Connection, redis.UnixDomainSocketConnection),
+    *(redis.asyncio.Connection, redis.asyncio.UnixDomainSocketConnection),
+    *(redis.sentinel.SentinelManagedConnection, redis.sentinel.SentinelManagedSSLConnection),
+    *(redis.asyncio.sentinel.SentinelManagedConnection, redis.asyncio.sentinel.SentinelManagedSSLConnection),
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -49,9 +59,10 @@ class Settings:
 
 def read_url(url: str, store_options: dict[str, Any]) -> Settings:
     """Also overwrites those of `store_options` that the query names."""
+    url = re.sub(r"^valkey(?=s?://)", "redis", url.strip())
     try:
-        parts = urlsplit(url.strip())
-        given: dict[str, Any] = dict(parse_url(url.strip()))  # type: ignore[no-untyped-call]
+        parts = urlsplit(url)
+        given: dict[str, Any] = dict(parse_url(url))  # type: ignore[no-untyped-call]
         if parts.fragment or (parts.netloc and "@" in parts.path + parts.query):
             raise ValueError  # a password has spilled out of its place
         if parts.scheme != "unix" and parts.path.strip("/"):
@@ -89,8 +100,9 @@ def read_client(client: Any) -> Settings:
     if isinstance(client, redis.RedisCluster | redis.asyncio.RedisCluster):
         nodes: Any = client.nodes_manager
         options = nodes.connection_kwargs
+        connection_class = options.get("connection_class", redis.Connection)
         guides = tuple(
-            _server({**options, "host": node.host, "port": node.port}, options.get("connection_class", object))
+            _server({**options, "host": node.host, "port": node.port}, connection_class)
             for node in nodes.startup_nodes.values()
         )
         return Settings(guides[0], guides, remap=nodes.address_remap)
@@ -107,6 +119,12 @@ def read_client(client: Any) -> Settings:
 
 
 def _server(given: Mapping[str, Any], connection_class: type) -> Server:
+    if connection_class not in _STOCK_CLASSES:
+        raise ValueError(
+            "RedisStore opens its own connections to the client's address, so it cannot use the connection_class "
+            f"{getattr(connection_class, '__name__', 'that was given')}. Give it a URL or a client with one of "
+            "redis-py's own classes; in place of fakeredis, use store='memory://'."
+        )
     tls = bool(given.get("ssl")) or issubclass(connection_class, _TLS_CLASSES)
     options = {
         name: value

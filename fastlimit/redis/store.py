@@ -1,6 +1,8 @@
 """The store for a fleet."""
 
+import os
 from typing import TYPE_CHECKING, Any, Literal, get_args
+from weakref import WeakValueDictionary
 
 from fastlimit._checks import DAY, SECOND, Seconds, nanoseconds
 from fastlimit.clock import ManualClock
@@ -11,6 +13,10 @@ if TYPE_CHECKING:
     from fastlimit.redis.settings import Client, Settings
 
 OnError = Literal["raise", "allow", "deny", "local"]
+_State = tuple["Settings", str, float, OnError]
+
+# The references are weak, so that a store closes its connections when its last limiter is dropped.
+_in_use: "WeakValueDictionary[object, RedisStore]" = WeakValueDictionary()
 
 
 class RedisStore(Store):
@@ -21,7 +27,17 @@ class RedisStore(Store):
     StoreError, "allow", "deny", or count in "local" memory. Options in a URL's query win over these arguments.
     """
 
-    __slots__ = ("_loops", "_on_error", "_prefix", "_router", "_settings", "_threads", "_timeout")
+    __slots__ = (
+        "__weakref__",
+        "_loops",
+        "_on_error",
+        "_origin",
+        "_prefix",
+        "_router",
+        "_settings",
+        "_threads",
+        "_timeout",
+    )
 
     _spans_processes = True
 
@@ -42,16 +58,24 @@ class RedisStore(Store):
         options: dict[str, Any] = {"prefix": prefix, "timeout": timeout, "on_error": on_error}
         settings = read_url(url_or_client, options) if isinstance(url_or_client, str) else read_client(url_or_client)
         self.__setstate__((settings, *_checked(**options)))
+        if isinstance(url_or_client, str):
+            self._origin = url_or_client.strip()
 
-    def __getstate__(self) -> tuple["Settings", str, float, OnError]:
-        return self._settings, self._prefix, self._timeout, self._on_error
+    def _shared(self) -> "RedisStore":
+        """The store like this one that the process already uses, with its connections and back-off; or this one."""
+        return _in_use.setdefault((type(self), self._origin, self._prefix, self._timeout, self._on_error), self)
 
-    def __setstate__(self, state: tuple["Settings", str, float, OnError]) -> None:
+    def __reduce__(self) -> tuple[object, ...]:
+        self._shared()  # so that a copy which comes back to this process finds the original
+        return _unpickle, (type(self), self._origin, (self._settings, self._prefix, self._timeout, self._on_error))
+
+    def __setstate__(self, state: _State) -> None:
         from fastlimit.redis.loops import LoopWires
         from fastlimit.redis.routing import Router
         from fastlimit.redis.threads import ThreadWires
 
         self._settings, self._prefix, self._timeout, self._on_error = state
+        self._origin = os.urandom(16).hex()  # clients' settings cannot be compared, so only copies are alike
         self._router, self._threads, self._loops = Router(self._settings, self._timeout), ThreadWires(), LoopWires()
 
     def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
@@ -76,6 +100,13 @@ class RedisStore(Store):
     def __repr__(self) -> str:
         options = f"prefix={self._prefix!r}, timeout={self._timeout}, on_error={self._on_error!r}"
         return f"RedisStore({self._settings}, {options})"
+
+
+def _unpickle(kind: type[RedisStore], origin: str, state: _State) -> RedisStore:
+    store = kind.__new__(kind)
+    store.__setstate__(state)
+    store._origin = origin
+    return store._shared()
 
 
 def _checked(prefix: str, timeout: Seconds, on_error: OnError) -> tuple[str, float, OnError]:

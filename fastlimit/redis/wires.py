@@ -21,9 +21,13 @@ def new_connection(flavour: Any, server: Server, timeout: float) -> Any:
     """`flavour` is the module redis or redis.asyncio."""
     options = {**server.options, "protocol": 2, "socket_timeout": timeout, "socket_connect_timeout": timeout}
     if isinstance(server.address, str):
-        return flavour.UnixDomainSocketConnection(path=server.address, **options)
-    kind = flavour.SSLConnection if server.tls else flavour.Connection
-    return kind(host=server.address[0], port=server.address[1], socket_keepalive=True, **options)
+        connection = flavour.UnixDomainSocketConnection(path=server.address, **options)
+    else:
+        kind = flavour.SSLConnection if server.tls else flavour.Connection
+        connection = kind(host=server.address[0], port=server.address[1], socket_keepalive=True, **options)
+    # twemproxy hangs up on CLIENT SETINFO. Versions of redis-py differ in which of these makes them send it.
+    connection.driver_info = connection.lib_name = connection.lib_version = None
+    return connection
 
 
 def watch_for_input(descriptor: int) -> Callable[[], object]:
@@ -69,7 +73,7 @@ class Pool(Generic[AnyWire]):
 
     def give_back(self, server: Server, wire: AnyWire, outcome: Outcome) -> None:
         # After a failover, a new connection to the same name may lead to the new primary.
-        if isinstance(outcome, Failure) or (isinstance(outcome[-1], Failure) and outcome[-1].code == "READONLY"):
+        if isinstance(outcome, Failure) or "READONLY" in [reply.code for reply in outcome if type(reply) is Failure]:
             wire.close()
             self.drop(server)  # or each of the others would have to fail in its turn
         else:

@@ -65,6 +65,34 @@ def test_a_url_that_was_written_for_other_code_too(server):
         RedisStore(f"rediss://{HOST}?ssl_cert_reqs=maybe")
 
 
+def test_valkey_urls(server):
+    assert Limiter("1/hour", name="a", store=f"valkey://{HOST}:{server.port}/3").allow()
+    assert not Limiter("1/hour", name="a", store=f"{server.url}/3").allow()
+
+
+def test_unpickled_stores_keep_their_own_options(server):
+    stores = [RedisStore(source, prefix) for source in (server.url, server.client) for prefix in "ab"]
+    copies = pickle.loads(pickle.dumps(stores))
+    assert [Limiter("1/hour", name="a", store=copy).allow() for copy in copies] == [True, True, False, False]
+
+
+def test_a_connection_class_that_would_be_ignored_is_refused(redis, server):
+    fakeredis = pytest.importorskip("fakeredis")
+
+    class Tunnelled(redis.Connection):
+        pass
+
+    address = {"host": HOST, "port": server.port}
+    for client in [
+        fakeredis.FakeRedis(**address),
+        fakeredis.FakeAsyncRedis(**address),
+        redis.Redis(connection_pool=redis.ConnectionPool(Tunnelled, **address)),
+        redis.Sentinel([(HOST, server.port)]).master_for("limits", connection_class=Tunnelled),
+    ]:
+        with pytest.raises(ValueError, match=f"connection_class {client.connection_pool.connection_class.__name__}"):
+            RedisStore(client)
+
+
 def test_other_mistakes_are_named(redis, server):
     with pytest.raises(TypeError, match="not ConnectionPool"):
         RedisStore(server.client.connection_pool)
@@ -104,6 +132,14 @@ def test_a_refused_password_is_shown_nowhere(way, caplog, setting):
         way(Limiter("1/s", name="a", store=f"redis://:{password}@{HOST}:{server.port}?on_error=deny")).allow()
     assert "on_error='deny'" in caplog.text
     assert password not in "".join([*traceback.format_exception(raised.value), caplog.text, repr(store)])
+
+
+def test_a_connection_sends_no_command_that_a_proxy_would_refuse(own_server, way):
+    """twemproxy hangs up on CLIENT SETINFO. Here the server counts it as an error."""
+    own_server.client.execute_command("ACL SETUSER default -client")
+    errors = own_server.client.info("stats")["total_error_replies"]
+    way(Limiter("1/hour", name="a", store=own_server.url)).reset()
+    assert own_server.client.info("stats")["total_error_replies"] == errors
 
 
 def test_the_documented_permissions_are_enough(own_server, way):
