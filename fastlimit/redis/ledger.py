@@ -1,6 +1,5 @@
 """One limiter's verbs on Redis. Each is written once, as steps that a thread or an event loop runs."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from fastlimit._core import FOREVER, Batch, Decision
@@ -9,12 +8,12 @@ from fastlimit.redis.aio import AsyncRedisLedger
 from fastlimit.redis.era import Era, Request, Ticket, to_settle
 from fastlimit.redis.fallback import Fallback
 from fastlimit.redis.loops import LoopWires
-from fastlimit.redis.names import Names
+from fastlimit.redis.names import Names, hash_tag
 from fastlimit.redis.resp import Failure, command
-from fastlimit.redis.routing import Router, Steps
+from fastlimit.redis.routing import Router, Steps, positions
 from fastlimit.redis.threads import ThreadWires
 
-_KEYS_PER_CALL = 256  # of Redis's; the server does nothing else during a call
+_KEYS_PER_CALL = 256  # of Redis's, in one round trip; the server does nothing else during a script
 _SCAN_STEP = b"1000"
 
 
@@ -73,16 +72,19 @@ class RedisLedger:
         raise TypeError("stats() is for MemoryStore and SharedStore; for a RedisStore, see the server's INFO")
 
     def ask(self, era: Era, requests: Sequence[Request]) -> Steps[list[bytes | Failure]]:
-        """With one script call for each slot, which keeps in order any requests that share a key."""
-        if not self.router.is_cluster:
-            return era.answers(requests, (yield from self.router.send(0, era.command(requests))))
-        slots = [self.router.slot(request.names[0]) for request in requests]
-        shares = defaultdict(list)
-        for slot, request in zip(slots, requests, strict=True):
-            shares[slot].append(request)
-        replies = yield from self.router.send_all([(slot, era.command(share)) for slot, share in shares.items()])
-        answers = {slot: iter(era.answers(shares[slot], reply)) for slot, reply in zip(shares, replies, strict=True)}
-        return [next(answers[slot]) for slot in slots]
+        """With one script call for each hash tag, since any address may lead to a sharded service or a proxy.
+
+        Requests that share a key share a call, which keeps them in order.
+        """
+        router = self.router
+        if len(requests) == 1:
+            reply = yield from router.send(router.slot(requests[0].names[0]), era.command(requests))
+            return era.answers(requests, reply)
+        tags = [hash_tag(request.names[0]) for request in requests]
+        shares = {tag: [requests[index] for index in indices] for tag, indices in positions(tags).items()}
+        replies = yield from router.send_all([(router.slot(tag), era.command(share)) for tag, share in shares.items()])
+        answers = {tag: iter(era.answers(shares[tag], reply)) for tag, reply in zip(shares, replies, strict=True)}
+        return [next(answers[tag]) for tag in tags]
 
     def check(self, reply: object) -> None:
         if isinstance(reply, Failure):

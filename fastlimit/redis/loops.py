@@ -16,7 +16,7 @@ from typing import Any
 
 import redis.asyncio
 
-from fastlimit.redis.resp import UNANSWERED, UNSENT, Failure, parse
+from fastlimit.redis.resp import UNANSWERED, UNCONNECTED, UNSENT, Failure, parse
 from fastlimit.redis.routing import Exchange, Steps
 from fastlimit.redis.wires import Outcome, Pool, describe, new_connection, watch_for_input
 
@@ -112,6 +112,8 @@ class _Errand:
     def _exchange(self, step: Exchange) -> None:
         if wire := self.site.pool.take(step.server):
             wire.exchange(step, self.advance)
+        elif not step.may_connect:
+            self.advance(UNCONNECTED)
         else:
             self.connecting = self.loop.create_task(_connect(step, self.site.pool))
             self.connecting.add_done_callback(lambda task: self._connected(task, step))

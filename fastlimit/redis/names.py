@@ -9,6 +9,11 @@ from fastlimit.policies import Policy, identity
 _LONGEST_KEY = 200  # bytes; a longer one is named by its digest
 
 
+def hash_tag(name: bytes) -> bytes:
+    """The first braces and what is in them, by which a cluster or a proxy places the name."""
+    return name[name.index(b"{") : name.index(b"}") + 1]
+
+
 class Names:
     """`prefix:name:digest:{:key}:policy`. A cluster places a name by what is in its first braces.
 

@@ -6,14 +6,14 @@ sent again only if it is known not to have run.
 
 import random
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, TypeVar
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from fastlimit.redis.resp import UNSENT, Failure, command
+from fastlimit.redis.resp import UNCONNECTED, UNSENT, Failure, command
 from fastlimit.redis.script import with_source
 from fastlimit.redis.settings import Address, Server, Settings
 
@@ -25,14 +25,25 @@ class Exchange:
     server: Server
     commands: Sequence[bytes]
     timeout: float
+    may_connect: bool  # if not, and no connection is idle, UNCONNECTED comes back
 
 
 Result = TypeVar("Result")
 Steps = Generator[Exchange | float, Any, Result]  # a float asks for a sleep
+Message = tuple[int, bytes]  # a slot and a command
+Label = TypeVar("Label")
 
 _MAX_RESENDS = 10
 _GUIDES_ASKED = 3  # in one search, which takes a timeout at most
 _SEARCH_INTERVAL = 0.1  # seconds
+
+
+def positions(labels: Iterable[Label]) -> dict[Label, list[int]]:
+    """The indices at which each label occurs, in order."""
+    found = defaultdict(list)
+    for index, label in enumerate(labels):
+        found[label].append(index)
+    return found
 
 
 @dataclass(slots=True)
@@ -72,69 +83,90 @@ class Router:
     def send(self, slot: int, message: bytes) -> Steps[Any]:
         """The reply to one command, or a Failure."""
         known = None if self.in_doubt else self.owners[slot]
-        server = known or (yield from self._find(slot))
-        if isinstance(server, Failure):
-            return server
-        (reply,) = yield from self._exchange(server, (message,), self.timeout)
-        return (yield from self._persist(server, slot, message, reply)) if isinstance(reply, Failure) else reply
+        (reply,) = yield from self._deliver(known or (yield from self._find(slot)), [(slot, message)])
+        return reply
 
-    def send_all(self, messages: Sequence[tuple[int, bytes]]) -> Steps[list[Any]]:
+    def send_all(self, messages: Sequence[Message]) -> Steps[list[Any]]:
         """The same for commands whose order does not matter, with one round trip to each server."""
         replies: list[Any] = [None] * len(messages)
-        shares: defaultdict[Server | None, list[int]] = defaultdict(list)
-        for index, (slot, _) in enumerate(messages):
-            shares[self.owners[slot]].append(index)
-        for indices in shares.values():
-            server = yield from self._find(messages[indices[0]][0])
-            if isinstance(server, Failure):
-                for index in indices:
-                    replies[index] = server
-                continue
-            share = yield from self._exchange(server, [messages[index][1] for index in indices], self.timeout)
-            for index, reply in zip(indices, share, strict=True):
-                replies[index] = yield from self._persist(server, *messages[index], reply)
+        for indices in positions(self.owners[slot] for slot, _ in messages).values():
+            share = [messages[index] for index in indices]
+            server = yield from self._find(share[0][0])
+            for index, reply in zip(indices, (yield from self._deliver(server, share)), strict=True):
+                replies[index] = reply
         return replies
 
-    def _persist(self, server: Server, slot: int, message: bytes, reply: Any) -> Steps[Any]:
-        """Follow up a reply which says that the command did not run, but might."""
-        preamble: tuple[bytes, ...] = ()
-        for _ in range(_MAX_RESENDS):
-            if not isinstance(reply, Failure):
-                return reply
-            if reply.code == "NOSCRIPT":
-                message = with_source(message)
-            elif reply.code in ("MOVED", "ASK") and self.is_cluster:
-                host, _, port = reply.text.split()[2].rpartition(":")
-                server, preamble = self._server_at(host, int(port), server), ()
-                if reply.code == "ASK":
-                    preamble = (command(b"ASKING"),)
-                else:
-                    self.owners[slot], self.in_doubt = server, True
-            elif reply.code == "TRYAGAIN":  # the slot is on its way to another node
-                yield self.timeout / _MAX_RESENDS
-                server, preamble = self.owners[slot] or server, ()
-            elif reply.code in ("READONLY", "CLUSTERDOWN", UNSENT) and self.guides:
-                self.in_doubt = True
-                successor = yield from self._find(slot)
-                if successor is server or isinstance(successor, Failure):
-                    break
-                server = successor
-            else:
-                break
-            *_, reply = yield from self._exchange(server, (*preamble, message), self.timeout)
-        if not isinstance(reply, Failure):
-            return reply
-        hint = " (for a cluster, add ?cluster=true to the URL)" * (reply.code in ("MOVED", "CROSSSLOT"))
-        return Failure(reply.code, f"Redis at {server} failed: {reply.text}{hint}")
+    def _deliver(
+        self, server: Server | Failure, messages: list[Message], resends: int = 0, *, asking: bool = False
+    ) -> Steps[list[Any]]:
+        """Send commands in one pipeline. Those that fail alike are followed up together, to save round trips."""
+        if isinstance(server, Failure):
+            return [server] * len(messages)
+        commands = [message for _, message in messages]
+        if asking:
+            commands = [part for message in commands for part in (command(b"ASKING"), message)]
+        replies = yield from self._exchange(server, commands, self.timeout, may_connect=not self.settings.service)
+        if replies[0] is UNCONNECTED:
+            # An old primary that has restarted accepts writes, so only Sentinel can say where to connect.
+            server = yield from self._find(0, afresh=True)
+            if isinstance(server, Failure):
+                return [server] * len(messages)
+            replies = yield from self._exchange(server, commands, self.timeout)
+        if asking:
+            replies = replies[1::2]
+        if Failure not in map(type, replies):
+            return replies
+        for failure, indices in positions(reply if isinstance(reply, Failure) else None for reply in replies).items():
+            if failure:
+                failed = [messages[index] for index in indices]
+                outcomes = yield from self._persist(server, failed, failure, resends, asking=asking)
+                for index, outcome in zip(indices, outcomes, strict=True):
+                    replies[index] = outcome
+        return replies
 
-    def _exchange(self, server: Server, commands: Sequence[bytes], timeout: float) -> Steps[list[Any]]:
+    def _persist(
+        self, server: Server, messages: list[Message], failure: Failure, resends: int, *, asking: bool
+    ) -> Steps[list[Any]]:
+        """Follow up a reply which says that the commands did not run, but might."""
+        slot, code = messages[0][0], failure.code
+        target: Server | None = None
+        if code == "NOSCRIPT":
+            # One copy of the source is enough for one server. Each shard behind a proxy needs its own.
+            copies = 16**resends
+            target = server
+            messages = [(slot, with_source(message)) for slot, message in messages[:copies]] + messages[copies:]
+        elif code in ("MOVED", "ASK") and self.is_cluster:
+            host, _, port = failure.text.split()[2].rpartition(":")
+            target, asking = self._server_at(host, int(port), server), code == "ASK"
+            if not asking:
+                self.owners[slot], self.in_doubt = target, True
+        elif code == "TRYAGAIN":  # the slot is on its way to another node
+            yield self.timeout / _MAX_RESENDS
+            target, asking = self.owners[slot] or server, False
+        elif code in ("READONLY", "NOREPLICAS", "MASTERDOWN", "CLUSTERDOWN", UNSENT) and self.guides:
+            self.in_doubt = True
+            successor = yield from self._find(slot)
+            if successor is not server and not isinstance(successor, Failure):
+                target = successor
+        if target and resends < _MAX_RESENDS:
+            return (yield from self._deliver(target, messages, resends + 1, asking=asking))
+        hint = " (for a cluster, add ?cluster=true to the URL)" * (code == "MOVED")
+        return [Failure(code, f"Redis at {server} failed: {failure.text}{hint}")] * len(messages)
+
+    def _exchange(
+        self, server: Server, commands: Sequence[bytes], timeout: float, *, may_connect: bool = True
+    ) -> Steps[list[Any]]:
         """A server that failed is left alone for twice as long as it took to. Then one caller tries it."""
         start = monotonic()
         if rest := self.resting.get(server):
             if not rest.try_end(start, timeout):
                 return [rest.failure] * len(commands)
             self.resting[server] = Rest(start + timeout, rest.failure)
-        replies: list[Any] | Failure = yield Exchange(server, commands, timeout)
+        replies: list[Any] | Failure = yield Exchange(server, commands, timeout, may_connect)
+        if replies is UNCONNECTED:
+            if rest:  # the server was not tried after all
+                self.resting[server] = Rest(start, rest.failure)
+            return [replies] * len(commands)
         if isinstance(replies, Failure):
             end = monotonic()
             self.resting[server] = Rest(end + 2 * min(end - start, timeout), Failure(UNSENT, replies.text))
@@ -144,9 +176,9 @@ class Router:
             self.resting.pop(server, None)
         return replies
 
-    def _find(self, slot: int) -> Steps[Server | Failure]:
+    def _find(self, slot: int, *, afresh: bool = False) -> Steps[Server | Failure]:
         failure = None
-        if self.owners[slot] is None or (self.in_doubt and monotonic() >= self.next_search):
+        if afresh or self.owners[slot] is None or (self.in_doubt and monotonic() >= self.next_search):
             failure = yield from self._search()
         return self.owners[slot] or failure or Failure(UNSENT, f"no node of {self.settings} serves slot {slot}")
 
@@ -158,11 +190,23 @@ class Router:
         asked = sorted(guides, key=lambda guide: (guide in self.resting, random.random()))[:_GUIDES_ASKED]
         for guide in asked:
             (reply,) = yield from self._exchange(guide, (command(*question),), self.timeout / len(asked))
+            if service and reply and not isinstance(reply, Failure):
+                reply = yield from self._unless_replica(reply, guide)
             if reply and not isinstance(reply, Failure):
                 self._learn(reply, guide)
                 self.in_doubt, self.next_search = False, monotonic() + _SEARCH_INTERVAL
                 return None
         return Failure(UNSENT, f"cannot find {self.settings}: {reply.text if reply else 'it is not known there'}")
+
+    def _unless_replica(self, address: list[bytes], sentinel: Server) -> Steps[list[bytes] | Failure]:
+        """A sentinel may be out of date, and a replica answers from old counts, or even accepts writes."""
+        server = self._server_at(address[0].decode(), int(address[1]), sentinel)
+        (role,) = yield from self._exchange(server, (command(b"ROLE"),), self.timeout)
+        if isinstance(role, Failure) or role[0] == b"master":  # an ACL user need not be allowed ROLE
+            return address
+        if self.owners[0] is server:
+            self.owners[0] = None
+        return Failure(UNSENT, f"{sentinel} names {server}, which is not a primary")
 
     def _learn(self, reply: list[Any], guide: Server) -> None:
         if not self.is_cluster:

@@ -9,7 +9,7 @@ from typing import Any
 
 import redis
 
-from fastlimit.redis.resp import UNANSWERED, UNSENT, Failure, parse
+from fastlimit.redis.resp import UNANSWERED, UNCONNECTED, UNSENT, Failure, parse
 from fastlimit.redis.routing import Exchange, Result, Steps
 from fastlimit.redis.wires import Outcome, Pool, describe, new_connection, watch_for_input
 
@@ -82,7 +82,10 @@ class ThreadWires:
 
     def _exchange(self, step: Exchange) -> Outcome:
         try:
-            wire = self.pool.take(step.server) or _Wire(step)
+            wire = self.pool.take(step.server)
+            if not (wire or step.may_connect):
+                return UNCONNECTED
+            wire = wire or _Wire(step)
         except Exception as error:  # even a credential provider's own
             return Failure(UNSENT, describe(error, step.server))
         try:

@@ -32,6 +32,21 @@ def relay(server):
         yield relay
 
 
+@pytest.fixture
+def round_trips(redis, monkeypatch):
+    """The commands of each one that stores make from now on."""
+    from fastlimit.redis import routing
+
+    made, exchange = [], routing.Exchange.__init__
+
+    def recording(self, server, commands, *rest):
+        made.append(commands)
+        exchange(self, server, commands, *rest)
+
+    monkeypatch.setattr(routing.Exchange, "__init__", recording)
+    return made
+
+
 class Awaited:
     """A limiter whose verbs go through `aio`, on one loop that runs only during a call."""
 

@@ -30,8 +30,9 @@ def test_tls(redis, way, tmp_path):
 
     with Server(f"tls-port {port}", f"tls-cert-file {own}", f"tls-key-file {own}", "tls-auth-clients no"):
         url = f"rediss://{HOST}:{port}?timeout=20&ssl_ca_certs={trusted}"
+        valkey = url.replace("rediss:", "valkeys:")
         client = redis.Redis(HOST, port, ssl=True, ssl_ca_certs=trusted)
-        assert [allow(url), allow(RedisStore(client, timeout=20)), allow(url)] == [True, True, False]
+        assert [allow(url), allow(RedisStore(client, timeout=20)), allow(valkey)] == [True, True, False]
         for stranger in (f"rediss://{HOST}:{port}?timeout=20", url.replace(HOST, "localhost")):
             with pytest.raises(StoreError, match="certificate"):
                 allow(stranger)
@@ -108,6 +109,26 @@ def test_a_cluster_through_clients_and_from_many_tasks(redis, cluster):
         return await asyncio.gather(*(each.aio.allow(key) for each in limiters * 2 for key in range(100)))
 
     assert sum(asyncio.run(main())) == 300
+
+
+def test_a_sharded_service_behind_a_plain_url():
+    """A cluster of one node stands in: it refuses any command whose keys are in two slots."""
+    with Server("cluster-enabled yes") as node:
+        Cluster.tell(node, "ADDSLOTS", *range(16384))
+        eventually(lambda: b"cluster_state:ok" in Cluster.tell(node, "INFO"))
+        limiter = Limiter("3/hour", TokenBucket("5/day"), name="a", store=f"{node.url}?timeout=20")
+
+        async def main():
+            hits = await asyncio.gather(*(limiter.aio.hit(key) for key in [*range(50)] * 2))
+            await asyncio.gather(*(limiter.aio.settle(hit, 0) for hit in hits[:50]))
+            return [hit.remaining for hit in hits]
+
+        assert asyncio.run(main()) == [2] * 50 + [1] * 50
+        assert list(limiter.allow_many([*range(50)] * 3)) == [True] * 100 + [False] * 50
+        limiter.reset(0)
+        assert node.client.dbsize() == 98
+        limiter.clear()
+        assert node.client.dbsize() == 0
 
 
 def test_a_cluster_taken_for_one_server_says_so(cluster):
@@ -189,3 +210,98 @@ def test_sentinel_fails_over(redis, cause):
             primary.client.replicaof(HOST, replica.port)
         assert eventually(one.hit, despite=StoreError).remaining == 1
         assert eventually(lambda: runner.run(other.aio.hit()), despite=StoreError).remaining == 0
+
+
+class Watched:
+    """Two primaries, and a sentinel that names whichever it is told to, as it would after a failover."""
+
+    def __init__(self, stack, redis):
+        self.old, self.new, self.sentinel = map(stack.enter_context, (Server(), Server(), Server(sentinel=True)))
+        self.tell = partial(self.sentinel.client.execute_command, "SENTINEL")
+        self.tell("MONITOR", "limits", HOST, self.old.port, 1)
+        client = redis.Sentinel([(HOST, self.sentinel.port)]).master_for("limits")
+        self.limiter = Limiter("5/hour", name="a", store=RedisStore(client, timeout=1))
+
+    def fail_over(self):
+        self.tell("REMOVE", "limits")
+        self.tell("MONITOR", "limits", HOST, self.new.port, 1)
+
+
+@pytest.fixture
+def watched(redis):
+    with ExitStack() as stack:
+        yield Watched(stack, redis)
+
+
+def test_sentinel_is_asked_at_every_reconnection(watched, way):
+    limiter = way(watched.limiter)
+    limiter.peek()
+    watched.old.stop()
+    watched.fail_over()
+    watched.old.start()
+    assert limiter.allow()
+    assert (watched.old.client.dbsize(), watched.new.client.dbsize()) == (0, 1)
+
+
+def test_sentinel_is_not_asked_while_a_connection_lasts(watched, way, round_trips):
+    limiter = way(watched.limiter)
+    limiter.peek()
+    round_trips.clear()
+    assert limiter.allow()
+    assert len(round_trips) == 1
+
+
+def test_a_primary_without_replicas_is_left(watched, way, round_trips):
+    if watched.old.client.info()["redis_version"].startswith("6."):
+        pytest.skip("Redis 6 lets scripts write whatever min-replicas-to-write says")
+    limiter = way(watched.limiter)
+    limiter.peek()
+    watched.old.client.config_set("min-replicas-to-write", 1)
+    with pytest.raises(StoreError, match="NOREPLICAS"):
+        limiter.allow()
+    watched.fail_over()
+    assert all(eventually(lambda: round_trips.clear() or limiter.allow_many(range(100)), despite=StoreError))
+    assert watched.new.client.dbsize() == 100
+    assert len(round_trips) < 12
+
+
+def test_a_demoted_primary_that_serves_nothing_is_left(watched):
+    watched.limiter.peek()
+    watched.old.client.config_set("replica-serve-stale-data", "no")
+    watched.old.client.replicaof(HOST, free_port())
+    watched.fail_over()
+    assert eventually(watched.limiter.allow, despite=StoreError)
+
+
+def test_a_replica_that_sentinel_names_is_not_used(watched, way):
+    limiter = way(watched.limiter)
+    limiter.peek()
+    watched.old.client.config_set("replica-read-only", "no")
+    watched.old.client.replicaof(HOST, free_port())
+    watched.old.client.client_kill_filter(_type="normal")
+    for _ in range(2):
+        with pytest.raises(StoreError, match="not a primary"):
+            limiter.allow()
+    watched.fail_over()
+    assert limiter.allow()
+
+
+def test_a_user_behind_sentinel_needs_no_permission_for_role(watched):
+    watched.old.client.execute_command("ACL SETUSER default -role")
+    assert watched.limiter.allow()
+
+
+def test_the_last_primary_serves_while_no_sentinel_answers(watched, way):
+    limiter = way(watched.limiter)
+    limiter.allow()
+    watched.sentinel.stop()
+    watched.old.client.client_kill_filter(_type="normal")
+    assert limiter.hit().remaining == 3
+
+
+def test_a_silent_primary_behind_sentinel_is_tried_again(watched, way):
+    limiter = way(watched.limiter)
+    limiter.peek()
+    with watched.old.frozen(), pytest.raises(StoreError, match="timed out"):
+        limiter.peek()
+    assert eventually(limiter.hit, despite=StoreError).remaining == 4

@@ -1,5 +1,6 @@
 """What is stored, under which names, and for how long."""
 
+import asyncio
 import json
 import multiprocessing
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import fastlimit
-from fastlimit import FixedWindow, Limiter, ManualClock, RedisStore, StoreError, TokenBucket
+from fastlimit import FixedWindow, Limiter, ManualClock, RedisStore, SlidingLog, StoreError, TokenBucket
 from tests.helpers import each_kind, in_threads
 from tests.redis.servers import eventually
 
@@ -26,16 +27,63 @@ def test_values_of_format_1_can_be_read(server, stored):
     assert [decision.remaining, decision.retry_after] == stored["remaining and retry_after"]
 
 
-@pytest.mark.parametrize("value", [b"\2" + bytes(100), b"\1"])
-def test_an_unknown_value_is_an_error_and_is_left_alone(server, value):
-    limiter = Limiter("5/hour", name="a", store=server.url)
-    limiter.allow()
-    (name,) = server.client.keys()
-    server.client.set(name, value)
-    with pytest.raises(StoreError, match="cannot read"):
-        limiter.allow()
-    assert server.client.get(name) == value
-    assert limiter.allow("another key")
+def overwritten(offset, data):
+    return lambda client, name: client.setrange(name, offset, data)
+
+
+def cut_to(size):
+    return lambda client, name: client.set(name, client.get(name)[:size])
+
+
+DAMAGE = {
+    "a later format": (SlidingLog, overwritten(0, b"\2")),
+    "another type": (SlidingLog, lambda client, name: client.delete(name) and client.rpush(name, "a")),
+    "half a head": (FixedWindow, cut_to(25)),
+    "a log without bounds": (SlidingLog, cut_to(60)),
+    "a log cut short": (SlidingLog, cut_to(200)),
+    "a log without its last byte": (SlidingLog, cut_to(-1)),
+    "a log whose total is not its entries'": (SlidingLog, overwritten(80, b"\xff")),
+    "a log that has returned more than it held": (SlidingLog, overwritten(59, b"\xff")),
+    "a debt of millennia": (TokenBucket, overwritten(36, b"\xff")),
+    "a count of zero": (TokenBucket, overwritten(16, bytes(8))),
+    "a period of zero": (TokenBucket, overwritten(24, bytes(8))),
+}
+
+
+@pytest.mark.parametrize("per_key", [True, False], ids=["a script each", "one script"])
+@pytest.mark.parametrize(("kind", "damage"), DAMAGE.values(), ids=DAMAGE)
+def test_an_unreadable_value_fails_only_its_own_call(own_server, kind, damage, per_key):
+    policies = FixedWindow("1000/hour", per_key=per_key), kind("50/year")
+    limiter, denying = (
+        Limiter(*policies, name="a", store=f"{own_server.url}?timeout=5&on_error={choice}")
+        for choice in ("raise", "deny")
+    )
+    earlier = [limiter.hit(5) for _ in range(40)]
+    (name,) = own_server.client.keys("*{:5}:1")
+    damage(own_server.client, name)
+    stored = own_server.client.dump(name)
+
+    async def main():
+        hits = [limiter.aio.hit(key) for key in range(10)]
+        return await asyncio.gather(*hits[:5], limiter.aio.settle(earlier[0], 3), *hits[5:], return_exceptions=True)
+
+    results = asyncio.run(main())
+    for error in results[5:7]:
+        assert isinstance(error, StoreError)
+        assert "cannot read" in str(error)
+    assert [hit.remaining for hit in results[:5] + results[7:]] == [49] * 9
+    assert list(denying.allow_many(range(10))) == [key != 5 for key in range(10)]
+    assert own_server.client.dump(name) == stored
+    own_server.client.delete(name)
+    assert limiter.peek(5, (1000, 0)).remaining == 1000 - 40 - (0 if per_key else 18)  # the failures charged nothing
+
+
+def test_a_refund_survives_damage_in_the_middle_of_a_log(server):
+    limiter = Limiter("50/year", name="a", store=server.url)
+    first, *_ = (limiter.hit() for _ in range(5))
+    server.client.setrange(*server.client.keys(), 81 + 2 * 20 + 9, b"\x7f")  # the third entry's total
+    limiter.settle(first, 0)
+    assert limiter.peek().remaining == 46
 
 
 @each_kind()
@@ -94,12 +142,20 @@ def test_clear_touches_only_its_own_keys(server, way):
     assert not any(other.allow() for other in others)
 
 
-def test_a_batch_takes_few_calls_of_bounded_size(server, way):
-    limiter = way(Limiter("1/hour", "5/day", name="a", store=server.url))
+@pytest.mark.parametrize("per_key", [True, False])
+def test_a_batch_takes_few_round_trips_of_bounded_size(server, way, round_trips, per_key):
+    limiter = way(Limiter("1/hour", FixedWindow("5000/day", per_key=per_key), name="a", store=server.url))
     limiter.peek()
-    before = server.calls("evalsha")
+    round_trips.clear()
     assert list(limiter.allow_many([*range(640)] * 2)) == [True] * 640 + [False] * 640
-    assert server.calls("evalsha") - before == 10
+    assert [len(commands) for commands in round_trips] == [128 if per_key else 1] * 10
+
+
+def test_a_batch_sends_a_lost_script_once(server, way, round_trips):
+    server.client.script_flush()
+    before = server.calls("eval")
+    assert all(way(Limiter("1/hour", name="a", store=server.url)).allow_many(range(200)))
+    assert (len(round_trips), server.calls("eval") - before) == (2, 1)
 
 
 def test_a_decision_reads_little_of_a_long_log(server, clock):

@@ -1,6 +1,7 @@
 """Servers that forget, restart, refuse, fall silent or lose replies."""
 
 import math
+import pickle
 import threading
 import time
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ import pytest
 
 from fastlimit import Limiter, RateLimitExceeded, RedisStore, StoreError, TokenBucket
 from tests.helpers import in_threads
-from tests.redis.servers import HOST, eventually
+from tests.redis.servers import HOST, eventually, free_port
 
 TIMEOUT = 0.4
 
@@ -68,6 +69,21 @@ def test_callers_do_not_each_wait_out_a_dead_server(own_server, way, caplog, out
         assert time.monotonic() - start < 2 * TIMEOUT
     assert len(caplog.records) == 1
     eventually(limiter.allow)
+
+
+@pytest.mark.parametrize("source", ["url", "pickled url", "pickled client"])
+def test_limiters_from_one_source_share_connections_and_back_off(own_server, source):
+    url = f"{own_server.url}?timeout={TIMEOUT}&on_error=deny"
+    store = RedisStore(own_server.client, timeout=TIMEOUT, on_error="deny") if "client" in source else url
+    limiters = [Limiter("5/hour", name=name, store=store) for name in "abcd"]
+    if "pickled" in source:
+        limiters[1:] = [pickle.loads(pickle.dumps(limiter)) for limiter in limiters[1:]]
+    assert all(limiter.allow() for limiter in limiters)
+    assert len(own_server.client.client_list()) == 2
+    with own_server.frozen():
+        start = time.monotonic()
+        assert not any(limiter.allow() for limiter in limiters)
+        assert time.monotonic() - start < 2 * TIMEOUT
 
 
 def test_threads_wait_once_for_a_silent_server_and_then_one_tries_it(own_server):
@@ -147,6 +163,15 @@ def test_a_denied_waiter_sleeps_until_the_server_is_back(own_server, way):
     threading.Timer(0.5, own_server.client.config_set, ["maxmemory", 0]).start()
     assert limiter.acquire(timeout=30).remaining == 4
     assert own_server.calls("evalsha") < 8
+
+
+def test_a_batch_that_meets_a_replica_drops_the_connection(own_server, way):
+    """The same name may lead to the new primary. The batch's last call writes nothing, and so succeeds."""
+    limiter = way(on(own_server, "5/hour", on_error="deny"))
+    limiter.peek()
+    own_server.client.replicaof(HOST, free_port())
+    assert list(limiter.allow_many(["a", "b"], [1, 0])) == [False, True]
+    eventually(lambda: len(own_server.client.client_list()) == 1)
 
 
 def test_a_replica_is_an_error(own_server, server, way):
