@@ -3,7 +3,7 @@
 A descriptor is used only while it still names the file, since daemons close them all.
 """
 
-from libc.errno cimport ENOENT, errno
+from libc cimport errno
 from libc.stdint cimport uint64_t
 
 
@@ -52,7 +52,6 @@ cdef inline bint names(const File* file, int descriptor) noexcept nogil:
 
 cdef inline int open_again(const File* file) noexcept nogil:
     """A descriptor of a new open file description, or -1 with errno set."""
-    global errno
     cdef int descriptor = open(file.path)
     cdef File* other = <File*>first_file
     if descriptor < 0:
@@ -64,5 +63,5 @@ cdef inline int open_again(const File* file) noexcept nogil:
     if names(file, descriptor):
         return descriptor
     close(descriptor)
-    errno = ENOENT
+    errno.errno = errno.ENOENT
     return -1
