@@ -2,7 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CORE := $(wildcard src/*.p* src/platform/*.h) setup.py
+CYTHON := $(wildcard src/*.pyx src/*/*.px?)
+CORE := $(CYTHON) $(wildcard src/platform/*.h) setup.py
 
 # $(call install,ARGUMENTS) says nothing unless it fails.
 install = $(BIN)/python -m pip install $(1) > $(VENV)/pip.log 2>&1 || { cat $(VENV)/pip.log; exit 1; }
@@ -20,7 +21,7 @@ test: build $(VENV)/.has-test
 lint: build $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(BIN):$$PATH" cython-lint src/*.p*
+	PATH="$(BIN):$$PATH" cython-lint $(CYTHON)
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest fastlimit._core
 	$(BIN)/python -m checks.doc_types

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, SupportsIndex
 
-from fastlimit._core import Gate, key_bytes
+from fastlimit._core import LimiterBase, key_bytes
 
 Key = str | bytes | SupportsIndex
 Cost = SupportsIndex | tuple[SupportsIndex, ...]
@@ -23,5 +23,5 @@ def check_constants(limiter: object, key: Any, cost: Any) -> None:
     """Each may be a callable, whose result can only be checked at the call."""
     if not callable(key):
         key_bytes(key)
-    if isinstance(limiter, Gate) and not callable(cost):
+    if isinstance(limiter, LimiterBase) and not callable(cost):
         limiter._costs(cost)

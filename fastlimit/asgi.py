@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any, Unpack
 
 from fastlimit._core import asgi_message, with_asgi_fields
-from fastlimit.http.guard import Guard
 from fastlimit.http.hits import HITS, Hits
 from fastlimit.http.options import Limiters, Options, as_application
 from fastlimit.http.problems import Problem
+from fastlimit.http.request_limit import RequestLimit
 
 __all__ = ["RateLimitMiddleware"]
 
@@ -30,7 +30,7 @@ class RateLimitMiddleware:
 
     def __init__(self, app: App, limiter: Limiters, **options: Unpack[Options]) -> None:
         self.app = app
-        self._guard = Guard(problem_app, as_application, limiter, blocking=False, **options)
+        self._limit = RequestLimit(problem_app, as_application, limiter, blocking=False, **options)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] not in ("http", "websocket"):
@@ -38,7 +38,7 @@ class RateLimitMiddleware:
         if HITS not in scope:
             scope = {**scope, HITS: {}}
         hits = scope[HITS]
-        refusal = await self._guard.check(scope, hits)
+        refusal = await self._limit.check(scope, hits)
         if refusal is None:
             await self.app(scope, receive, partial(_send_with_fields, hits, send))
         else:

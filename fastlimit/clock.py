@@ -6,12 +6,12 @@ from fractions import Fraction
 from typing import Self
 
 from fastlimit._checks import SECOND, Seconds, nanoseconds, whole
-from fastlimit._core import Dial, now_ns
+from fastlimit._core import ManualClockBase, now_ns
 
 _LAST_NS = 2**63 - 1  # in the year 2262
 
 
-class ManualClock(Dial):
+class ManualClock(ManualClockBase):
     """A clock that stands at `start`, in seconds of Unix time, until it is advanced."""
 
     def __init__(self, start: Seconds = 0) -> None:

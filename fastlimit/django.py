@@ -12,10 +12,10 @@ from fastlimit._core import fields_of
 from fastlimit.http.choosing import checked
 from fastlimit.http.client_ip import ClientIP
 from fastlimit.http.extras import needs
-from fastlimit.http.guard import Guard
 from fastlimit.http.hits import Hits, hits_of, write_fields
 from fastlimit.http.options import Limiters, Options
 from fastlimit.http.problems import Problem
+from fastlimit.http.request_limit import RequestLimit
 from fastlimit.http.stacking import check_stacking
 
 with needs("django"):
@@ -37,8 +37,8 @@ def rate_limit(limiter: Limiters, **options: Unpack[Options]) -> Callable[[Handl
     `limiter`, `key` and `cost` may be callables of the request, and `on_refused(request, decision)` may return a
     response. Each may be sync or async, whichever the view is.
     """
-    in_thread = _guard(limiter, options, blocking=True)
-    in_task = _guard(limiter, options, blocking=False)
+    in_thread = _request_limit(limiter, options, blocking=True)
+    in_task = _request_limit(limiter, options, blocking=False)
 
     @sync_and_async_middleware
     def decorate(view: Handler) -> Handler:
@@ -85,7 +85,7 @@ def _ninja() -> Any:
     return importlib.import_module("fastlimit.http.ninja") if "ninja.operation" in sys.modules else None
 
 
-def _guard(limiter: Limiters, options: Options, *, blocking: bool) -> Guard:
+def _request_limit(limiter: Limiters, options: Options, *, blocking: bool) -> RequestLimit:
     """Callables are adapted as Django adapts views, so a sync one may use `request.user` before an async view."""
 
     def adapted(option: Any, wrap: Callable[[Any], Any] = lambda option: option) -> Any:
@@ -96,7 +96,7 @@ def _guard(limiter: Limiters, options: Options, *, blocking: bool) -> Guard:
         return option if blocking else sync_to_async(wrap(option))
 
     keywords = {name: adapted(option) for name, option in options.items()}
-    return Guard(_response, _own_copy, adapted(limiter, checked), blocking=blocking, **keywords)
+    return RequestLimit(_response, _own_copy, adapted(limiter, checked), blocking=blocking, **keywords)
 
 
 def _is_async_class(dispatch: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:

@@ -11,9 +11,9 @@ from fastlimit._core import Decision, fields_of
 from fastlimit.asgi import App, problem_app, refuse
 from fastlimit.http.choosing import counts_in_memory, not_kept
 from fastlimit.http.extras import needs
-from fastlimit.http.guard import Guard
 from fastlimit.http.hits import hits_of, write_fields
 from fastlimit.http.options import Limiters, Options, as_application
+from fastlimit.http.request_limit import RequestLimit
 
 with needs("fastapi"):
     from fastapi import Depends, HTTPException, Response, params
@@ -50,21 +50,21 @@ class RateLimit(params.Depends):
                 if name == "limiter":
                     parameters.append(Parameter("unkept", Parameter.KEYWORD_ONLY, default=Depends(_unkept)))
         self.__signature__ = inspect.Signature(parameters)
-        self._guard = Guard(problem_app, as_application, given.pop("limiter"), blocking=False, **given)
+        self._limit = RequestLimit(problem_app, as_application, given.pop("limiter"), blocking=False, **given)
 
     async def __call__(self, *, request: HTTPConnection, response: Response, **solved: Any) -> Decision | None:
-        guard, hits = self._guard, hits_of(request.scope)
+        limit, hits = self._limit, hits_of(request.scope)
         request.scope[_SOLVED] = solved
         if counts_in_memory(solved.get("limiter")) and _holders(solved, "limiter") <= _holders(solved, "unkept"):
             raise not_kept()
-        refusal = await guard.check(request, hits)
+        refusal = await limit.check(request, hits)
         if refusal is not None:
             # A dependency can answer only by raising, and add_exception_handler does nothing once the app runs.
             handlers, _ = request.scope.get("starlette.exception_handlers", ({}, {}))
             handlers[_Refused] = _send_refusal
-            raise _Refused(refusal, 429 if guard in hits else 503, fields_of(hits))
+            raise _Refused(refusal, 429 if limit in hits else 503, fields_of(hits))
         write_fields(hits, response.headers)
-        return hits[guard].decision if guard in hits else None
+        return hits[limit].decision if limit in hits else None
 
 
 class _Refused(HTTPException):

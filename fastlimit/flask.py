@@ -11,10 +11,10 @@ from weakref import WeakSet
 from fastlimit._core import fields_of
 from fastlimit.http.extras import needs
 from fastlimit.http.fields import RETRY_AFTER
-from fastlimit.http.guard import Guard
 from fastlimit.http.hits import Hits, hits_of, write_fields
 from fastlimit.http.options import Limiters, Options
 from fastlimit.http.problems import EXCEEDED, UNAVAILABLE, Problem
+from fastlimit.http.request_limit import RequestLimit
 from fastlimit.http.stacking import check_stacking, misplaced
 
 with needs("flask"):
@@ -36,23 +36,23 @@ def rate_limit(limiter: Limiters, **options: Unpack[Options]) -> Callable[[Targe
     `limiter`, `key` and `cost` may be callables of the request. A refusal is raised as TooManyRequests.
     `on_refused(request, decision)` may return whatever a view may.
     """
-    guard = Guard(lambda problem: problem, _make_response, limiter, blocking=True, **options)
+    limit = RequestLimit(lambda problem: problem, _make_response, limiter, blocking=True, **options)
 
     def decorate(target: Target) -> Target:
         if isinstance(target, Flask | Blueprint):
-            target.before_request(functools.partial(_charge_if_for_a_view, guard))
+            target.before_request(functools.partial(_charge_if_for_a_view, limit))
             return target
         if isinstance(target, type) or not callable(target):
             raise TypeError(
                 f"rate_limit(...) takes a view function, a blueprint or an app, not {target!r}. "
                 "In a class-based view write `decorators = [rate_limit(...)]`."
             )
-        return cast("Target", _limited(guard, target))
+        return cast("Target", _limited(limit, target))
 
     return decorate
 
 
-def _limited(guard: Guard, view: View) -> View:
+def _limited(limit: RequestLimit, view: View) -> View:
     if layers := check_stacking(view):
         _under_a_limit.update(layers)
         request_started.connect(_check_route)
@@ -60,7 +60,7 @@ def _limited(guard: Guard, view: View) -> View:
 
     @functools.wraps(view)
     def limited(*args: Any, **kwargs: Any) -> Any:
-        _charge(guard)
+        _charge(limit)
         return (current_app.ensure_sync(view) if is_async and not _caller_awaits() else view)(*args, **kwargs)
 
     return limited
@@ -81,18 +81,18 @@ def _check_route(app: Flask) -> None:
         raise misplaced(rule.endpoint, f"its route {rule.rule!r}")
 
 
-def _charge_if_for_a_view(guard: Guard) -> None:
+def _charge_if_for_a_view(limit: RequestLimit) -> None:
     """Flask itself answers unknown paths and most OPTIONS requests, CORS preflights among them."""
     rule = request.url_rule
     if rule and not (request.method == "OPTIONS" and getattr(rule, "provide_automatic_options", False)):
-        _charge(guard)
+        _charge(limit)
 
 
-def _charge(guard: Guard) -> None:
+def _charge(limit: RequestLimit) -> None:
     current = cast("LocalProxy[Any]", request)._get_current_object()
     hits = hits_of(current.environ)
     after_this_request(functools.partial(_with_fields, hits))  # which reaches error pages too
-    refusal = guard.check_blocking(current, hits)
+    refusal = limit.check_blocking(current, hits)
     if refusal is not None:
         _refuse(refusal, hits)
 

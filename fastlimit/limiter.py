@@ -3,25 +3,25 @@
 from collections.abc import Callable
 
 from fastlimit._checks import Seconds, nanoseconds
-from fastlimit._core import Decision, Gate, key_bytes
+from fastlimit._core import Decision, LimiterBase, key_bytes
 from fastlimit.aio import AsyncLimiter
 from fastlimit.arguments import Cost, Key
 from fastlimit.clock import ManualClock
 from fastlimit.errors import StoreError
 from fastlimit.memory import MemoryStore
 from fastlimit.policies import Policy, check_update, gather
-from fastlimit.store import Ledger, Stats, Store
+from fastlimit.store import Backend, Stats, Store
 from fastlimit.throttle import Throttle
 from fastlimit.urls import store_from_url
-from fastlimit.waiting.room import room_of
-from fastlimit.waiting.turn import wait_in_thread
+from fastlimit.waiting.acquire import wait_in_thread
+from fastlimit.waiting.queue import queue_of
 
 _DEFAULT_STORE = MemoryStore()
 
 _Pickled = tuple[tuple[Policy, ...], str | None, Store, ManualClock | None]
 
 
-class Limiter(Gate):
+class Limiter(LimiterBase):
     """Holds each key to all of its policies. Safe from any thread, event loop or forked child.
 
     Use `allow` for a quick yes or no, `hit` to learn what remains and when to retry, `peek` to ask without
@@ -50,15 +50,15 @@ class Limiter(Gate):
             raise ValueError(f"a limiter on a {type(store).__name__} needs a name=, by which other processes find it")
         self._attach((store or _DEFAULT_STORE)._open(gather(policies), name, clock), name, store, clock)
 
-    def _attach(self, ledger: Ledger, name: str | None, store: Store | None, clock: ManualClock | None) -> None:
-        self._bind(ledger)
+    def _attach(self, backend: Backend, name: str | None, store: Store | None, clock: ManualClock | None) -> None:
+        self._bind(backend)
         self._name, self._store, self._clock = name, store, clock
         self._aio: AsyncLimiter | None = None
 
     @property
     def policies(self) -> tuple[Policy, ...]:
         """The policies in force."""
-        return self._ledger.policies
+        return self._backend.policies
 
     @property
     def name(self) -> str | None:
@@ -86,14 +86,14 @@ class Limiter(Gate):
 
     def pause(self, key: Key = "", *, seconds: Seconds) -> None:
         """Hold back this process's `acquire`s on the key, as for an upstream Retry-After. Never shortens a pause."""
-        room_of(self).pause(key_bytes(key), nanoseconds("seconds", seconds))
+        queue_of(self).pause(key_bytes(key), nanoseconds("seconds", seconds))
 
     def settle(self, decision: Decision, cost: Cost) -> None:
         """Correct an admitted hit to its real cost; 0 refunds it. Only a decision's first settling counts."""
         costs = self._claim(decision, cost)
         if costs is not None:
             try:
-                self._ledger.settle(decision, costs)
+                self._backend.settle(decision, costs)
             except StoreError:
                 self._unclaim(decision)
                 raise
@@ -101,32 +101,32 @@ class Limiter(Gate):
 
     def reset(self, key: Key = "") -> None:
         """Forget what one key has spent. Budgets with `per_key=False` keep their count."""
-        self._ledger.reset(key_bytes(key))
+        self._backend.reset(key_bytes(key))
         self._changed(key, forgotten=True)
 
     def clear(self) -> None:
         """Forget everything."""
-        self._ledger.clear()
+        self._backend.clear()
         self._changed(None, forgotten=True)
 
     def update(self, *policies: Policy | str) -> None:
         """Give the same kinds of policy new numbers. What keys have spent stays spent."""
         new = gather(policies)
         check_update(self.policies, new)
-        self._ledger.update(new)
+        self._backend.update(new)
         self._changed(None)
 
     def stats(self) -> Stats:
         """How full the store is."""
-        return Stats(*self._ledger.stats())
+        return Stats(*self._backend.stats())
 
     def _wait(self, key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
         return wait_in_thread(self, key, cost, timeout)
 
     def _changed(self, key: Key | None, *, forgotten: bool = False) -> None:
         """Let the key's waiters, or all, look again."""
-        if self._room:
-            self._room.wake(None if key is None else key_bytes(key), unpause=forgotten)
+        if self._queue:
+            self._queue.wake(None if key is None else key_bytes(key), unpause=forgotten)
 
     def __getstate__(self) -> _Pickled:
         if not (self._store and self._store._spans_processes):

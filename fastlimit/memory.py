@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fastlimit._checks import whole
-from fastlimit._core import MemoryLedger
+from fastlimit._core import MemoryBackend
 from fastlimit.clock import ManualClock
 from fastlimit.policies import Policy
-from fastlimit.store import Ledger, Store
+from fastlimit.store import Backend, Store
 
 DEFAULT_MAX_BYTES = 256 * 2**20
 
@@ -34,6 +34,6 @@ class MemoryStore(Store):
     def __post_init__(self) -> None:
         check_table_options(self.max_bytes, self.when_full)
 
-    def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
+    def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
         label = f"the MemoryStore of limiter {name or policies!r}"
-        return MemoryLedger(policies, clock, self.max_bytes, self.when_full == "allow", label)
+        return MemoryBackend(policies, clock, self.max_bytes, self.when_full == "allow", label)

@@ -13,8 +13,8 @@ MAX_POLICIES = 64
 _MAX_FILL_NS = 36_525 * DAY  # 100 years
 
 
-class Routine(IntEnum):
-    """As numbered in src/rules.pxd and in stored state."""
+class Algorithm(IntEnum):
+    """As numbered in src/algorithms/rules.pxd and in stored state."""
 
     TOKEN_BUCKET = 0
     LEAKY_BUCKET = 1
@@ -22,11 +22,11 @@ class Routine(IntEnum):
     LOG = 3
 
 
-class Numbers(NamedTuple):
+class Rule(NamedTuple):
     """A policy as stores see it."""
 
-    routine: Routine
-    site_wide: bool
+    algorithm: Algorithm
+    is_global: bool
     segments: int  # of a period, in Unix time; 0 where a hit counts from its own instant
     rate_count: int
     period_ns: int
@@ -40,7 +40,7 @@ class Policy:
     rate: Rate
     per_key: bool
 
-    _routine: ClassVar[Routine]
+    _algorithm: ClassVar[Algorithm]
     _size: ClassVar[str | None] = None  # the field that holds a bucket's limit
 
     def __init__(self, rate: Rate | str, *, per_key: bool = True) -> None:
@@ -65,16 +65,16 @@ class Policy:
     def _segments(self) -> int:
         return 0
 
-    def _numbers(self) -> Numbers:
+    def _rule(self) -> Rule:
         rate = self.rate
-        return Numbers(self._routine, not self.per_key, self._segments(), rate.count, rate.period_ns, self.limit)
+        return Rule(self._algorithm, not self.per_key, self._segments(), rate.count, rate.period_ns, self.limit)
 
     def _kind(self) -> str:
         """All that an update cannot change. Stores keep different kinds apart by this text."""
-        parts = self._routine, self._segments(), self.per_key, self.rate.count > 0
+        parts = self._algorithm, self._segments(), self.per_key, self.rate.count > 0
         return ".".join(str(int(part)) for part in parts)
 
-    def _renumbered(self, count: int, period_ns: int, limit: int) -> Self:
+    def _with_numbers(self, count: int, period_ns: int, limit: int) -> Self:
         if (count, period_ns, limit) == (self.rate.count, self.rate.period_ns, self.limit):
             return self
         size = {self._size: limit} if self._size else {}
@@ -94,7 +94,7 @@ class TokenBucket(Policy):
 
     burst: int
 
-    _routine = Routine.TOKEN_BUCKET
+    _algorithm = Algorithm.TOKEN_BUCKET
     _size = "burst"
 
     def __init__(self, rate: Rate | str, burst: int | None = None, *, per_key: bool = True) -> None:
@@ -108,7 +108,7 @@ class LeakyBucket(Policy):
 
     capacity: int
 
-    _routine = Routine.LEAKY_BUCKET
+    _algorithm = Algorithm.LEAKY_BUCKET
     _size = "capacity"
 
     def __init__(self, rate: Rate | str, capacity: int | None = None, *, per_key: bool = True) -> None:
@@ -122,7 +122,7 @@ class FixedWindow(Policy):
 
     aligned: bool
 
-    _routine = Routine.WINDOW
+    _algorithm = Algorithm.WINDOW
 
     def __init__(self, rate: Rate | str, aligned: bool = False, *, per_key: bool = True) -> None:
         Policy.__init__(self, rate, per_key=per_key)
@@ -138,7 +138,7 @@ class SlidingWindow(Policy):
 
     segments: int
 
-    _routine = Routine.LOG
+    _algorithm = Algorithm.LOG
 
     def __init__(self, rate: Rate | str, segments: int = 10, *, per_key: bool = True) -> None:
         Policy.__init__(self, rate, per_key=per_key)
@@ -152,7 +152,7 @@ class SlidingWindow(Policy):
 class SlidingLog(Policy):
     """Counts each hit for exactly one period: the one policy that never passes more than the count in any."""
 
-    _routine = Routine.LOG
+    _algorithm = Algorithm.LOG
 
 
 def gather(given: tuple[Policy | str, ...]) -> tuple[Policy, ...]:

@@ -18,7 +18,7 @@ from fastlimit._checks import DAY
 from fastlimit._core import FOREVER, Batch, Decision, make_decision
 from fastlimit.clock import ManualClock, reader
 from fastlimit.policies import FixedWindow, LeakyBucket, Policy, SlidingWindow, TokenBucket
-from fastlimit.store import Ledger, Store
+from fastlimit.store import Backend, Store
 
 __all__ = ["ReferenceStore"]
 
@@ -32,8 +32,8 @@ class ReferenceStore(Store):
 
     __slots__ = ()
 
-    def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
-        return _Ledger(policies, reader(clock))
+    def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
+        return _Backend(policies, reader(clock))
 
 
 class _Bucket:
@@ -155,7 +155,7 @@ class _Ticket:
     hits: dict[int, Any]  # by policy, an account of the policy's own type
 
 
-class _Ledger:
+class _Backend:
     def __init__(self, policies: tuple[Policy, ...], clock: Callable[[], int]) -> None:
         self.policies, self.clock = policies, clock
         self.accounts: dict[tuple[int, bytes | None], _Account] = {}  # by policy and key; None is the site
@@ -163,8 +163,8 @@ class _Ledger:
         self.sweep_at = 1024  # accounts
 
     @property
-    def aio(self) -> "_AsyncLedger":
-        return _AsyncLedger(self)
+    def aio(self) -> "_AsyncBackend":
+        return _AsyncBackend(self)
 
     def place(self, index: int, key: bytes) -> tuple[int, bytes | None]:
         return index, key if self.policies[index].per_key else None
@@ -255,23 +255,23 @@ class _Ledger:
 
 
 @dataclass
-class _AsyncLedger:
-    ledger: _Ledger
+class _AsyncBackend:
+    backend: _Backend
 
     async def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int) -> Decision:
-        return self.ledger.decide(key, costs, consume, max_delay_ns)
+        return self.backend.decide(key, costs, consume, max_delay_ns)
 
     async def allow_many(self, batch: Batch) -> None:
-        self.ledger.allow_many(batch)
+        self.backend.allow_many(batch)
 
     async def settle(self, decision: Decision, costs: tuple[int, ...]) -> None:
-        self.ledger.settle(decision, costs)
+        self.backend.settle(decision, costs)
 
     async def reset(self, key: bytes) -> None:
-        self.ledger.reset(key)
+        self.backend.reset(key)
 
     async def clear(self) -> None:
-        self.ledger.clear()
+        self.backend.clear()
 
 
 def _wait(account: _Account, cost: int) -> int:

@@ -14,12 +14,12 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from fastlimit._checks import SECOND
-from fastlimit._core import SharedLedger, boot_id, now_ns, open_file
+from fastlimit._core import SharedBackend, boot_id, now_ns, open_file
 from fastlimit.clock import ManualClock
 from fastlimit.errors import StoreError
 from fastlimit.memory import DEFAULT_MAX_BYTES, WhenFull, check_table_options
 from fastlimit.policies import Policy, identity
-from fastlimit.store import Ledger, Store
+from fastlimit.store import Backend, Store
 
 _log = logging.getLogger("fastlimit")
 
@@ -49,14 +49,14 @@ class SharedStore(Store):
         # Absolute, so that a process with another working directory finds the same files.
         object.__setattr__(self, "directory", str(Path(self.directory).expanduser().absolute()))
 
-    def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
-        ledger = self._attach(policies, name, clock)
-        if (stored := ledger.policies) != policies:
+    def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
+        backend = self._attach(policies, name, clock)
+        if (stored := backend.policies) != policies:
             _log.warning("limiter %r changes from %s to %s, in all processes", name, list(stored), list(policies))
-            ledger.update(policies)
-        return ledger
+            backend.update(policies)
+        return backend
 
-    def _reopen(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
+    def _reopen(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
         try:
             inode = self._locate(policies, name)[0].lstat().st_ino
         except OSError:
@@ -69,17 +69,17 @@ class SharedStore(Store):
         readable = re.sub(r"[^A-Za-z0-9]+", "_", name[:64])  # only a hint to people; the digest tells files apart
         return Path(self.directory, f"{readable}-{digest[:16].hex()}.fastlimit"), digest
 
-    def _attach(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
+    def _attach(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
         path, digest = self._locate(policies, name)
 
-        new_ledger = partial(SharedLedger, policies, clock, self.when_full == "allow", str(path), digest)
+        new_backend = partial(SharedBackend, policies, clock, self.when_full == "allow", str(path), digest)
         try:
             _make_directory(path.parent)
             if not os.path.lexists(path):
-                _create(path, lambda draft: new_ledger().create(draft, self.max_bytes))
+                _create(path, lambda draft: new_backend().create(draft, self.max_bytes))
             try:
-                ledger, boot, lead = new_ledger(), _boot(), _namespace_offset()
-                max_bytes = ledger.attach(_open_private(path), boot, lead, now_ns())
+                backend, boot, lead = new_backend(), _boot(), _namespace_offset()
+                max_bytes = backend.attach(_open_private(path), boot, lead, now_ns())
             except ValueError as error:
                 raise StoreError(
                     f"cannot use {path}: {error}. Choose another directory or name; or stop the processes that use "
@@ -89,13 +89,13 @@ class SharedStore(Store):
             raise StoreError(f"cannot open {path}: {error}") from error
         if max_bytes != self.max_bytes:
             _log.warning("%s keeps max_bytes=%d; to change that, stop its processes and remove it", path, max_bytes)
-        return ledger
+        return backend
 
 
 @lru_cache(maxsize=32)
 def _attach_once(
     store: SharedStore, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None, inode: int
-) -> Ledger:
+) -> Backend:
     """A pool's worker unpickles its limiter for every task, and should not map and check the whole file each time."""
     return store._attach(policies, name, clock)
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple, Protocol
 
-from fastlimit._core import Batch, Decision, TableLedger
+from fastlimit._core import Batch, Decision, TableBackend
 from fastlimit.clock import ManualClock
 from fastlimit.policies import Policy
 
@@ -18,14 +18,14 @@ class Stats(NamedTuple):
     """Decisions that found the store full."""
 
 
-class PythonLedger(Protocol):
-    """One limiter's state, kept by Python code. The core's TableLedger has the same verbs, but decides in C."""
+class PythonBackend(Protocol):
+    """One limiter's state, kept by Python code. The core's TableBackend has the same verbs, but decides in C."""
 
     @property
     def policies(self) -> tuple[Policy, ...]: ...
 
     @property
-    def aio(self) -> "AsyncLedger": ...
+    def aio(self) -> "AsyncBackend": ...
 
     def allow(self, key: bytes, costs: tuple[int, ...], /) -> bool: ...
 
@@ -47,10 +47,10 @@ class PythonLedger(Protocol):
     def stats(self) -> tuple[int, int, int]: ...
 
 
-Ledger = TableLedger | PythonLedger
+Backend = TableBackend | PythonBackend
 
 
-class AsyncLedger(Protocol):
+class AsyncBackend(Protocol):
     """The same state for an event loop, which none of these may block."""
 
     async def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int, /) -> Decision: ...
@@ -65,15 +65,15 @@ class AsyncLedger(Protocol):
 
 
 class Store(ABC):
-    """A place for state, with its settings. One store may serve many limiters, each with a ledger of its own."""
+    """A place for state, with its settings. One store may serve many limiters, each with a backend of its own."""
 
     __slots__ = ()
 
     _spans_processes: ClassVar[bool] = False  # then its limiters need a name, and can be pickled
 
     @abstractmethod
-    def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger: ...
+    def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend: ...
 
-    def _reopen(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
+    def _reopen(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
         """For an unpickled limiter, whose numbers may be out of date."""
         return self._open(policies, name, clock)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from fastlimit._checks import Seconds
 from fastlimit._core import Decision
 from fastlimit.arguments import Cost, Key, check_constants
-from fastlimit.waiting.turn import timeout_ns, wait_in_task
+from fastlimit.waiting.acquire import timeout_ns, wait_in_task
 
 if TYPE_CHECKING:
     from fastlimit.limiter import Limiter

@@ -6,10 +6,10 @@ from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from fastlimit._core import fields_of, with_wsgi_fields
-from fastlimit.http.guard import Guard
 from fastlimit.http.hits import HITS, Hits
 from fastlimit.http.options import Limiters, Options, as_application
 from fastlimit.http.problems import Problem
+from fastlimit.http.request_limit import RequestLimit
 
 __all__ = ["RateLimitMiddleware"]
 
@@ -23,11 +23,11 @@ class RateLimitMiddleware:
 
     def __init__(self, app: WSGIApplication, limiter: Limiters, **options: Unpack[Options]) -> None:
         self.app = app
-        self._guard = Guard(_problem_app, as_application, limiter, blocking=True, **options)
+        self._limit = RequestLimit(_problem_app, as_application, limiter, blocking=True, **options)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         hits = environ.setdefault(HITS, {})
-        refusal = self._guard.check_blocking(environ, hits)
+        refusal = self._limit.check_blocking(environ, hits)
         app = self.app if refusal is None else refusal
         # The body is not wrapped, so close(), len() and wsgi.file_wrapper work as they did.
         return app(environ, partial(_start_with_fields, hits, start_response))

@@ -1,20 +1,20 @@
 """The compiled core. The .pxd files beside this one are its nogil parts; the .pxi files are what Python sees."""
 
-cimport owners
-cimport system
+from base cimport system
+from table cimport owners
 
 if system.count_forks() != 0 or system.at_fork(owners.after_fork) != 0:
     raise MemoryError("could not register a fork handler")
 
-include "clock.pxi"
-include "arguments.pxi"
-include "decision.pxi"
-include "batch.pxi"
-include "era.pxi"
-include "ledger.pxi"
-include "memory.pxi"
-include "shared.pxi"
-include "gate.pxi"
-include "http_client.pxi"
-include "http_fields.pxi"
-include "http_check.pxi"
+include "types/clock.pxi"
+include "types/arguments.pxi"
+include "types/decision.pxi"
+include "types/batch.pxi"
+include "types/policy_version.pxi"
+include "types/table.pxi"
+include "types/memory_table.pxi"
+include "types/shared_table.pxi"
+include "types/limiter.pxi"
+include "http/client.pxi"
+include "http/fields.pxi"
+include "http/request_limit.pxi"

@@ -51,7 +51,7 @@ class Crowd:
         for loop in self.loops:
             loop.close()
         self.patch.undo()
-        assert not any(limiter._room and limiter._room.lines for limiter in self.limiters)
+        assert not any(limiter._queue and limiter._queue.lines for limiter in self.limiters)
 
     def _watch_waiters(self):
         def note(waiter, add_to=None, drop_from=()):

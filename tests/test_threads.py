@@ -29,7 +29,7 @@ def shuffled(size, repeats, seed):
 def test_threads_that_collide_on_one_key_get_exactly_the_limit(make_table, kind):
     limiter, keys = make_table(kind("300000/hour")), np.zeros(100_000, int)
     deadline = time.perf_counter() + 60
-    while limiter._ledger.collisions < 100:
+    while limiter._backend.collisions < 100:
         assert time.perf_counter() < deadline, "no compare-and-swap ever lost a race"
         limiter.clear()
         assert sum(in_threads(*[lambda: counts(limiter, keys, 1)] * THREADS)) == 300_000
@@ -87,7 +87,7 @@ def test_no_key_is_forgiven_while_time_moves_under_the_sweeps(make_table, clock,
     assert 0 < totals.min() <= totals.max() <= periods
 
 
-def test_keys_in_different_shards_share_the_last_site_wide_permit(make_table):
+def test_keys_in_different_shards_share_the_last_is_global_permit(make_table):
     limiter = make_table(TokenBucket("3/hour"), FixedWindow("50000/hour", per_key=False))
     totals = sum(
         in_threads(*(lambda seed=seed: counts(limiter, shuffled(20_000, 1, seed), 20_000) for seed in range(4)))

@@ -44,7 +44,7 @@ def test_a_crowd_of_tasks_wakes_once_each_in_order(run, sleeps):
     run(main())
     assert order == list(range(10_000))
     assert len(sleeps) < 10_500
-    assert (limiter._room.lines, threading.active_count()) == ({}, threads)
+    assert (limiter._queue.lines, threading.active_count()) == ({}, threads)
 
 
 def test_waits_shorter_than_the_loops_tick_are_neither_early_nor_busy(run, sleeps):
@@ -170,7 +170,7 @@ def test_ended_pauses_leave_nothing_behind(clock):
         limiter.pause(key, seconds=1)
         limiter.pause(key, seconds=2)
         clock.advance(1)
-    assert len(limiter._room.pauses) + len(limiter._room.pause_ends) <= 4
+    assert len(limiter._queue.pauses) + len(limiter._queue.pause_ends) <= 4
 
 
 @posix
@@ -196,7 +196,7 @@ def test_ctrl_c_consumes_nothing_and_passes_the_turn_on():
             limiter.acquire(cost=5)
         except KeyboardInterrupt:
             follower.join()
-        assert (limiter.peek().remaining, limiter._room.lines) == (1, {})
+        assert (limiter.peek().remaining, limiter._queue.lines) == (1, {})
     """)
 
 

@@ -67,7 +67,7 @@ inline acquire(word) {
 inline freeze(at) { when(tags[at] >= LIVE, stall; tags[at] = tags[at] % LIVE) }
 inline thaw(at) { stall; tags[at] = tags[at] | LIVE }
 
-inline stamp() {
+inline version_start() {
     if
     :: header_since[version & 1] == UNSTAMPED(version) ->
         read_clock(reading);
@@ -90,7 +90,7 @@ inline probe(within, wanted, locked) {
     od
 }
 
-/* renumber.pxd */
+/* table/update.pxd */
 
 inline convert_slot() {
     freeze(i);
@@ -107,7 +107,7 @@ inline convert_slot() {
 inline catch_up() {
     if
     :: view_region != NONE && region_version[view_region] != version ->
-        stamp();
+        version_start();
         each_slot(view_region) { when(fingerprints[i], convert_slot()) }
         i = 0;
         stall; region_version[view_region] = version
@@ -118,20 +118,20 @@ inline catch_up() {
 inline announce() {
     acquire(update_lock);
     version = header_version;
-    stamp();
+    version_start();
     when(with(CONVERT_ALL), acquire(lock); catch_up(); lock = 0);
     stall; rules[(version + 1) & 1] = INTERVAL(version + 1);
     stall; header_since[(version + 1) & 1] = UNSTAMPED(version + 1);
     stall; header_version++;
     version++;
-    stamp();
+    version_start();
     update_lock = 0
 }
 
-/* census.pxd, rebuild.pxd and tidy.pxd */
+/* table/sizing.pxd, rebuild.pxd and sweep.pxd */
 
 /* A state only rises, so one that is not idle now would be found so after a stall too. */
-inline condemn() {
+inline freeze_if_idle() {
     kept = fingerprints[i] && states[i] > now;
     when(fingerprints[i] && !kept, freeze(i); kept = states[i] > now && with(SECOND_IDLE_CHECK))
 }
@@ -143,7 +143,7 @@ inline copy_keys() {
     do
     :: i > view_region * KEYS ->
         i--;
-        condemn();
+        freeze_if_idle();
         if
         :: kept ->
             when(with(FREEZING), freeze(i));
@@ -158,7 +158,7 @@ inline copy_keys() {
 
 inline rebuild(newcomer) {
     fresh = (newcomer -> view_region == 0 : NONE);
-    when(view_region != NONE, each_slot(view_region) { condemn(); fresh = (kept -> 1 - view_region : fresh) });
+    when(view_region != NONE, each_slot(view_region) { freeze_if_idle(); fresh = (kept -> 1 - view_region : fresh) });
     if
     :: fresh != NONE ->
         generations++;
@@ -181,13 +181,13 @@ inline sweep() {
     forget()
 }
 
-/* visit.pxd and general.pxd */
+/* decide/locked_keys.pxd and locked_path.pxd */
 
 inline enter() {
     acquire(lock);
     do
     :: stall; version = header_version;
-        stamp();
+        version_start();
         catch_up();
         probe(view_region, key, true);
         when(slot != NONE, freeze(slot));
@@ -223,7 +223,7 @@ inline decide_under_lock() {
     lock = 0
 }
 
-/* shortcuts.pxd */
+/* decide/fast_path.pxd */
 
 inline load_cell() { stall; seen = states[slot]; seen_tag = tags[slot]; copy(known, truth[key]) }
 

@@ -26,7 +26,7 @@ def of_process(limiters):
     sys._clear_internal_caches() if sys.version_info >= (3, 13) else sys._clear_type_cache()
     status = Path("/proc/self/status").read_text()
     # A reference that leaks to one of these allocates nothing, so no other gauge would show it.
-    lasting = [REGULAR, True, False, None, Decision, Limiter, *limiters, *(limiter._ledger for limiter in limiters)]
+    lasting = [REGULAR, True, False, None, Decision, Limiter, *limiters, *(limiter._backend for limiter in limiters)]
     return {
         "malloc KiB": (mallinfo2().in_use // KIB, 64),
         # These two step up when a table or the heap reaches a new peak, so their margins are wide.

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from types import CoroutineType
 from typing import Any
 
-from fastlimit.http.options import check_site_limiter
+from fastlimit.http.options import check_inbound_limiter
 from fastlimit.limiter import Limiter
 
 _passed: weakref.WeakSet[Limiter] = weakref.WeakSet()  # so that each limiter is checked once
@@ -38,7 +38,7 @@ def _check(chosen: Any) -> Any:
         return chosen
     if type(chosen) is CoroutineType:
         return _check_later(chosen)
-    check_site_limiter(chosen)
+    check_inbound_limiter(chosen)
     if counts_in_memory(chosen):
         reference = weakref.ref(chosen)
         del chosen  # A limiter that nothing else holds dies here, as its counts would after the request.

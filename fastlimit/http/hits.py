@@ -2,13 +2,13 @@
 
 from typing import Any, Protocol
 
-from fastlimit._core import Decision, Hit, fields_of
+from fastlimit._core import Decision, RequestHit, fields_of
 from fastlimit.http.fields import RETRY_AFTER
 from fastlimit.limiter import Limiter
 
 HITS = "fastlimit.hits"
 
-Hits = dict[object, Hit]  # by the guard that made each
+Hits = dict[object, RequestHit]  # by the limit that made each
 
 
 class Headers(Protocol):

@@ -15,7 +15,7 @@ Limiters = Limiter | PerRequest[Limiter | None]
 
 
 class Options(TypedDict, total=False):
-    """The keywords of every inbound adapter. Guard has their defaults."""
+    """The keywords of every inbound adapter. RequestLimit has their defaults."""
 
     key: Key | PerRequest[Key]
     cost: Cost | PerRequest[Cost]
@@ -29,7 +29,7 @@ def check_limiter(limiter: object) -> None:
         raise TypeError(f"expected a limiter such as Limiter('100/minute', store='memory://'), not {limiter!r}")
 
 
-def check_site_limiter(limiter: Limiter) -> None:
+def check_inbound_limiter(limiter: Limiter) -> None:
     check_limiter(limiter)
     if limiter._store is None:
         raise ValueError(

@@ -13,7 +13,7 @@ from fastlimit.clock import reader
 from fastlimit.http.fields import RETRY_AFTER
 from fastlimit.http.options import check_callable, check_limiter
 from fastlimit.limiter import Limiter
-from fastlimit.waiting.turn import timeout_ns
+from fastlimit.waiting.acquire import timeout_ns
 
 Request = TypeVar("Request")
 

@@ -10,7 +10,7 @@ from fastlimit.clock import ManualClock
 from fastlimit.errors import StoreError
 from fastlimit.limiter import Limiter
 from fastlimit.policies import Policy
-from fastlimit.redis.resp import Failure
+from fastlimit.redis.client.resp import Failure
 from fastlimit.redis.store import OnError
 
 _log = logging.getLogger("fastlimit")

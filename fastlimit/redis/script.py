@@ -4,22 +4,22 @@ import hashlib
 from functools import cache
 from importlib.resources import files
 
-from fastlimit.policies import Routine
-from fastlimit.redis.resp import bulk
+from fastlimit.policies import Algorithm
+from fastlimit.redis.client.resp import bulk
 
 _sources: dict[bytes, bytes] = {}  # by digest
 
 
 @cache
-def script_for(routines: frozenset[Routine]) -> bytes:
+def script_for(algorithms: frozenset[Algorithm]) -> bytes:
     """How a call begins. The server defines every function anew for each call, so unused parts are left out."""
     users = {
-        "bucket": {Routine.TOKEN_BUCKET, Routine.LEAKY_BUCKET},
-        "window": {Routine.WINDOW, Routine.LOG},
-        "log": {Routine.LOG},
+        "bucket": {Algorithm.TOKEN_BUCKET, Algorithm.LEAKY_BUCKET},
+        "window": {Algorithm.WINDOW, Algorithm.LOG},
+        "log": {Algorithm.LOG},
     }
-    parts = ["numbers", "state", *(part for part in users if users[part] & routines), "requests"]
-    source = b"\n".join(files("fastlimit.redis").joinpath(f"{part}.lua").read_bytes() for part in parts)
+    parts = ["numbers", "state", *(part for part in users if users[part] & algorithms), "requests"]
+    source = b"\n".join(files("fastlimit.redis").joinpath("lua", f"{part}.lua").read_bytes() for part in parts)
     digest = hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
     _sources[digest] = source
     return bulk(b"EVALSHA") + bulk(digest)

@@ -44,17 +44,17 @@ class Server:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """One server; or, given `guides`, the servers that those lead to, with the same login."""
+    """One server; or, given `seed_nodes`, the servers that those lead to, with the same login."""
 
     server: Server
-    guides: tuple[Server, ...] = ()  # sentinels, or a cluster's first nodes
+    seed_nodes: tuple[Server, ...] = ()  # sentinels, or a cluster's first nodes
     service: str | None = None  # the sentinels' name for it; None in a cluster
     remap: Callable[[tuple[str, int]], tuple[str, int]] | None = None
 
     def __str__(self) -> str:
-        if not self.guides:
+        if not self.seed_nodes:
             return f"<{self.server}>"
-        return f"<{self.service or 'a cluster'} through {', '.join(map(str, self.guides))}>"
+        return f"<{self.service or 'a cluster'} through {', '.join(map(str, self.seed_nodes))}>"
 
 
 def read_url(url: str, store_options: dict[str, Any]) -> Settings:
@@ -101,11 +101,11 @@ def read_client(client: Any) -> Settings:
         nodes: Any = client.nodes_manager
         options = nodes.connection_kwargs
         connection_class = options.get("connection_class", redis.Connection)
-        guides = tuple(
+        seed_nodes = tuple(
             _server({**options, "host": node.host, "port": node.port}, connection_class)
             for node in nodes.startup_nodes.values()
         )
-        return Settings(guides[0], guides, remap=nodes.address_remap)
+        return Settings(seed_nodes[0], seed_nodes, remap=nodes.address_remap)
     if not isinstance(client, redis.Redis | redis.asyncio.Redis):
         raise TypeError(f"expected a URL or a redis-py client, not {type(client).__name__}")
     pool: Any = client.connection_pool

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 from fastlimit._checks import DAY, SECOND, Seconds, nanoseconds
 from fastlimit.clock import ManualClock
 from fastlimit.policies import Policy
-from fastlimit.store import Ledger, Store
+from fastlimit.store import Backend, Store
 
 if TYPE_CHECKING:
     from fastlimit.redis.settings import Client, Settings
@@ -70,32 +70,38 @@ class RedisStore(Store):
         return _unpickle, (type(self), self._origin, (self._settings, self._prefix, self._timeout, self._on_error))
 
     def __setstate__(self, state: _State) -> None:
-        from fastlimit.redis.loops import LoopWires
-        from fastlimit.redis.routing import Router
-        from fastlimit.redis.threads import ThreadWires
+        from fastlimit.redis.client.loops import LoopConnections
+        from fastlimit.redis.client.routing import Router
+        from fastlimit.redis.client.threads import ThreadConnections
 
         self._settings, self._prefix, self._timeout, self._on_error = state
         self._origin = os.urandom(16).hex()  # clients' settings cannot be compared, so only copies are alike
-        self._router, self._threads, self._loops = Router(self._settings, self._timeout), ThreadWires(), LoopWires()
+        self._router, self._threads, self._loops = (
+            Router(self._settings, self._timeout),
+            ThreadConnections(),
+            LoopConnections(),
+        )
 
-    def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
-        return self._ledger(policies, name, clock, as_update=True)
+    def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
+        return self._backend(policies, name, clock, as_update=True)
 
-    def _reopen(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Ledger:
-        return self._ledger(policies, name, clock, as_update=False)
+    def _reopen(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
+        return self._backend(policies, name, clock, as_update=False)
 
-    def _ledger(
+    def _backend(
         self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None, *, as_update: bool
-    ) -> Ledger:
-        from fastlimit.redis.era import Era
+    ) -> Backend:
+        from fastlimit.redis.backend import RedisBackend
+        from fastlimit.redis.codec import Codec
         from fastlimit.redis.fallback import Fallback
-        from fastlimit.redis.ledger import RedisLedger
         from fastlimit.redis.names import Names
 
         assert name
-        era = Era(policies, clock, as_update=as_update)
+        codec = Codec(policies, clock, as_update=as_update)
         fallback = Fallback(self._on_error, policies, name, clock)
-        return RedisLedger(era, Names(self._prefix, name, policies), self._router, self._threads, self._loops, fallback)
+        return RedisBackend(
+            codec, Names(self._prefix, name, policies), self._router, self._threads, self._loops, fallback
+        )
 
     def __repr__(self) -> str:
         options = f"prefix={self._prefix!r}, timeout={self._timeout}, on_error={self._on_error!r}"

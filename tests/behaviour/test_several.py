@@ -15,7 +15,7 @@ def test_a_refusal_by_one_charges_none(make, kind, order):
 
 
 @each_kind()
-def test_a_site_wide_budget_is_shared_and_survives_reset(make, kind):
+def test_a_is_global_budget_is_shared_and_survives_reset(make, kind):
     limiter = make(kind("2/minute", per_key=False))
     assert list(limiter.allow_many(["a", "b", "c"])) == [True, True, False]
     limiter.reset("a")

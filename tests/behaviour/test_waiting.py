@@ -193,13 +193,13 @@ def test_reset_lifts_a_pause(make, crowd):
     assert call.ended == 0
 
 
-def test_keys_take_turns_at_a_site_wide_budget(make, crowd):
+def test_keys_take_turns_at_a_is_global_budget(make, crowd):
     limiter = make("1/10s", FixedWindow("1/s", per_key=False))
     calls = [crowd.acquire(limiter, key) for key in "aabcd"]
     assert len(crowd.clock._alarms) == 2  # a's second call, and the first of the others
     crowd.run(until=11)
     assert [call.ended for call in calls] == [0, 10, 1, 2, 3]
-    assert not limiter._room.lines
+    assert not limiter._queue.lines
 
 
 def test_the_awaitable_verbs(make):

@@ -220,7 +220,7 @@ def test_a_store_error_goes_to_the_handler_for_503(app, get, monkeypatch):
         raise StoreError("down")
 
     broken = Limiter("5/hour", store=ReferenceStore())
-    monkeypatch.setattr(type(broken._ledger), "decide", fail)
+    monkeypatch.setattr(type(broken._backend), "decide", fail)
     app.register_error_handler(503, lambda error: ("ours", 503))
     app.get("/")(rate_limit(broken)(flask_view))
     assert get().text == "ours"

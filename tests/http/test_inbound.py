@@ -166,7 +166,7 @@ def test_a_store_that_cannot_answer(site, enforce, status, monkeypatch, caplog):
         raise StoreError("the secret reason")
 
     broken = Limiter("5/hour", store=ReferenceStore())
-    monkeypatch.setattr(type(broken._ledger), "decide", fail)
+    monkeypatch.setattr(type(broken._backend), "decide", fail)
     response = site(broken, enforce=enforce)()
     assert response.status_code == status
     assert "secret" not in response.text

@@ -93,7 +93,7 @@ def test_keys_spread_over_a_cluster(cluster, way, spelling):
     assert cluster.sizes() == [0, 0, 0]
 
 
-def test_a_site_wide_budget_keeps_a_limiter_on_one_node(cluster, way):
+def test_a_is_global_budget_keeps_a_limiter_on_one_node(cluster, way):
     limiter = way(Limiter("1/hour", FixedWindow("50/hour", per_key=False), name="a", store=cluster.url))
     assert list(limiter.allow_many(range(60))) == [True] * 50 + [False] * 10
     assert sorted(cluster.sizes()) == [0, 0, 51]

@@ -87,12 +87,12 @@ def test_a_kill_after_each_write(tmp_path, policies, operation):
         clock.advance(ns=1)
         tickets = [limiter.hit(key, 2) for key in keys]
     clock.advance(ns=1)
-    ledger, slower, costs = limiter._ledger, tuple(policies("10/day")), limiter._costs(0)
+    backend, slower, costs = limiter._backend, tuple(policies("10/day")), limiter._costs(0)
     job = {
         "rebuild": lambda: limiter.allow_many(range(-6, 0)),
-        "update": lambda: ledger.update(slower),
-        "hits": lambda: (limiter.allow(keys[0]), limiter.allow(keys[0]), ledger.reset(key_bytes("other"))),
-        "refund": lambda: ledger.settle(tickets[0], costs),
+        "update": lambda: backend.update(slower),
+        "hits": lambda: (limiter.allow(keys[0]), limiter.allow(keys[0]), backend.reset(key_bytes("other"))),
+        "refund": lambda: backend.settle(tickets[0], costs),
     }[operation]
     path = only_file(tmp_path / "live")
     size, states = limiter.stats().bytes, states_left_by_a_kill(path, job)

@@ -1,0 +1,86 @@
+"""One limit on incoming requests. Every inbound adapter decides here, and only translates the outcome."""
+
+import logging
+import math
+from collections.abc import Callable
+from types import CoroutineType
+from typing import Any
+
+from fastlimit._checks import flag
+from fastlimit._core import Decision, RequestLimitBase
+from fastlimit.arguments import check_constants
+from fastlimit.errors import StoreError
+from fastlimit.http.choosing import checked
+from fastlimit.http.client_ip import ClientIP
+from fastlimit.http.fields import DIALECTS, Dialect, retry_after
+from fastlimit.http.options import Limiters, check_callable, check_inbound_limiter
+from fastlimit.http.problems import EXCEEDED, NEVER_FITS, UNAVAILABLE, Problem
+from fastlimit.limiter import Limiter
+from fastlimit.waiting.sleeps import sleeps_through
+from fastlimit.waiting.waiters import TaskWaiter, ThreadWaiter
+
+_log = logging.getLogger("fastlimit")
+_CLIENT_IP = ClientIP()
+
+
+class RequestLimit(RequestLimitBase):
+    """`respond` makes the framework's response of a problem, and `adopt` of what `on_refused` returns.
+
+    A `blocking` limit is for threads, not event loops.
+    """
+
+    __slots__ = ("_adopt", "_on_refused", "_respond")
+
+    _retry_after = staticmethod(retry_after)
+
+    def __init__(
+        self,
+        respond: Callable[[Problem], Any],
+        adopt: Callable[[Any], Any],
+        limiter: Limiters,
+        /,
+        *,
+        blocking: bool,
+        key: Any = _CLIENT_IP,
+        cost: Any = 1,
+        on_refused: Callable[[Any, Decision], Any] | None = None,
+        enforce: bool = True,
+        headers: Dialect = "x-ratelimit",
+    ) -> None:
+        if not callable(limiter):
+            check_inbound_limiter(limiter)
+        check_constants(limiter, key, cost)
+        for name, term in (("limiter", limiter), ("key", key), ("cost", cost)):
+            if callable(term):
+                check_callable(name, term, "request", blocking=blocking)
+        if on_refused is not None:
+            check_callable("on_refused", on_refused, "request", "decision", blocking=blocking)
+        if headers not in DIALECTS:
+            raise ValueError(f"headers must be one of {', '.join(map(repr, DIALECTS))}, not {headers!r}")
+        chooser = checked(limiter) if callable(limiter) else limiter
+        super().__init__(chooser, key, cost, DIALECTS[headers], blocking, flag("enforce", enforce))
+        self._respond, self._adopt, self._on_refused = respond, adopt, on_refused
+
+    def _fail(self, limiter: Limiter, error: StoreError) -> Any:
+        _log.error("%s could not decide on a request: %s", limiter, error)
+        return self._respond(UNAVAILABLE) if self._enforce else None
+
+    async def _refuse(self, request: Any, decision: Decision) -> Any:
+        response: Any = self._on_refused(request, decision) if self._on_refused else None
+        if type(response) is CoroutineType:
+            response = await response
+        if not self._enforce:
+            return None
+        if response is None:
+            return self._respond(NEVER_FITS if decision.retry_after == math.inf else EXCEEDED)
+        return self._adopt(response)
+
+    async def _wait_out(self, limiter: Limiter, delay_ns: int) -> None:
+        if self._blocking:
+            thread = ThreadWaiter(b"")
+            for seconds in sleeps_through(delay_ns, limiter, thread):
+                thread.sleep(seconds)
+        else:
+            task = TaskWaiter(b"")
+            for seconds in sleeps_through(delay_ns, limiter, task):
+                await task.sleep(seconds)

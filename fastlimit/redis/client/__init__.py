@@ -1,0 +1,1 @@
+"""Sending commands to the right server at most once. Nothing here knows of policies."""

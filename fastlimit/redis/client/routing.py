@@ -1,0 +1,228 @@
+"""Which server gets a command, and what to do when it will not run it.
+
+These steps do no I/O: they yield what they need, and threads.py or loops.py does it. A command is
+sent again only if it is known not to have run.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from time import monotonic
+from typing import Any, TypeVar
+
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
+
+from fastlimit.redis.client.resp import UNCONNECTED, UNSENT, Failure, command
+from fastlimit.redis.script import with_source
+from fastlimit.redis.settings import Address, Server, Settings
+
+
+@dataclass(slots=True)
+class Exchange:
+    """Send `commands`. What comes back is the list of their replies, or one Failure for the connection."""
+
+    server: Server
+    commands: Sequence[bytes]
+    timeout: float
+    may_connect: bool  # if not, and no connection is idle, UNCONNECTED comes back
+
+
+Result = TypeVar("Result")
+Steps = Generator[Exchange | float, Any, Result]  # a float asks for a sleep
+Message = tuple[int, bytes]  # a slot and a command
+Label = TypeVar("Label")
+
+_MAX_RESENDS = 10
+_SEED_NODES_ASKED = 3  # in one search, which takes a timeout at most
+_SEARCH_INTERVAL = 0.1  # seconds
+
+
+def positions(labels: Iterable[Label]) -> dict[Label, list[int]]:
+    """The indices at which each label occurs, in order."""
+    found = defaultdict(list)
+    for index, label in enumerate(labels):
+        found[label].append(index)
+    return found
+
+
+@dataclass(slots=True)
+class Backoff:
+    """Of a server that has failed."""
+
+    until: float
+    failure: Failure
+    triers: dict[float, object] = field(default_factory=dict)
+
+    def try_end(self, now: float, timeout: float) -> bool:
+        """True for one of the threads that ask at once. Should that one vanish, another gets to try in `timeout`."""
+        me = object()
+        return now >= self.until and self.triers.setdefault((now - self.until) // timeout, me) is me
+
+
+class Router:
+    def __init__(self, settings: Settings, timeout: float) -> None:
+        self.settings, self.timeout = settings, timeout
+        self.is_cluster = bool(settings.seed_nodes) and settings.service is None
+        self.servers: dict[Address, Server] = {}
+        self.owners: list[Server | None] = [None] * (REDIS_CLUSTER_HASH_SLOTS if self.is_cluster else 1)  # by slot
+        if not settings.seed_nodes:
+            self.owners[0] = settings.server
+        self.seed_nodes = list(settings.seed_nodes)
+        self.in_doubt, self.next_search = False, 0.0
+        self.backoffs: dict[Server, Backoff] = {}
+
+    def slot(self, name: bytes) -> int:
+        return key_slot(name) if self.is_cluster else 0
+
+    def one_slot_per_server(self) -> Steps[list[int]]:
+        if self.seed_nodes:
+            yield from self._search()
+        return list({owner: slot for slot, owner in enumerate(self.owners)}.values())
+
+    def send(self, slot: int, message: bytes) -> Steps[Any]:
+        """The reply to one command, or a Failure."""
+        known = None if self.in_doubt else self.owners[slot]
+        (reply,) = yield from self._deliver(known or (yield from self._find(slot)), [(slot, message)])
+        return reply
+
+    def send_all(self, messages: Sequence[Message]) -> Steps[list[Any]]:
+        """The same for commands whose order does not matter, with one round trip to each server."""
+        replies: list[Any] = [None] * len(messages)
+        for indices in positions(self.owners[slot] for slot, _ in messages).values():
+            share = [messages[index] for index in indices]
+            server = yield from self._find(share[0][0])
+            for index, reply in zip(indices, (yield from self._deliver(server, share)), strict=True):
+                replies[index] = reply
+        return replies
+
+    def _deliver(
+        self, server: Server | Failure, messages: list[Message], resends: int = 0, *, asking: bool = False
+    ) -> Steps[list[Any]]:
+        """Send commands in one pipeline. Those that fail alike are followed up together, to save round trips."""
+        if isinstance(server, Failure):
+            return [server] * len(messages)
+        commands = [message for _, message in messages]
+        if asking:
+            commands = [part for message in commands for part in (command(b"ASKING"), message)]
+        replies = yield from self._exchange(server, commands, self.timeout, may_connect=not self.settings.service)
+        if replies[0] is UNCONNECTED:
+            # An old primary that has restarted accepts writes, so only Sentinel can say where to connect.
+            server = yield from self._find(0, afresh=True)
+            if isinstance(server, Failure):
+                return [server] * len(messages)
+            replies = yield from self._exchange(server, commands, self.timeout)
+        if asking:
+            replies = replies[1::2]
+        if Failure not in map(type, replies):
+            return replies
+        for failure, indices in positions(reply if isinstance(reply, Failure) else None for reply in replies).items():
+            if failure:
+                failed = [messages[index] for index in indices]
+                outcomes = yield from self._persist(server, failed, failure, resends, asking=asking)
+                for index, outcome in zip(indices, outcomes, strict=True):
+                    replies[index] = outcome
+        return replies
+
+    def _persist(
+        self, server: Server, messages: list[Message], failure: Failure, resends: int, *, asking: bool
+    ) -> Steps[list[Any]]:
+        """Follow up a reply which says that the commands did not run, but might."""
+        slot, code = messages[0][0], failure.code
+        target: Server | None = None
+        if code == "NOSCRIPT":
+            # One copy of the source is enough for one server. Each shard behind a proxy needs its own.
+            copies = 16**resends
+            target = server
+            messages = [(slot, with_source(message)) for slot, message in messages[:copies]] + messages[copies:]
+        elif code in ("MOVED", "ASK") and self.is_cluster:
+            host, _, port = failure.text.split()[2].rpartition(":")
+            target, asking = self._server_at(host, int(port), server), code == "ASK"
+            if not asking:
+                self.owners[slot], self.in_doubt = target, True
+        elif code == "TRYAGAIN":  # the slot is on its way to another node
+            yield self.timeout / _MAX_RESENDS
+            target, asking = self.owners[slot] or server, False
+        elif code in ("READONLY", "NOREPLICAS", "MASTERDOWN", "CLUSTERDOWN", UNSENT) and self.seed_nodes:
+            self.in_doubt = True
+            successor = yield from self._find(slot)
+            if successor is not server and not isinstance(successor, Failure):
+                target = successor
+        if target and resends < _MAX_RESENDS:
+            return (yield from self._deliver(target, messages, resends + 1, asking=asking))
+        hint = " (for a cluster, add ?cluster=true to the URL)" * (code == "MOVED")
+        return [Failure(code, f"Redis at {server} failed: {failure.text}{hint}")] * len(messages)
+
+    def _exchange(
+        self, server: Server, commands: Sequence[bytes], timeout: float, *, may_connect: bool = True
+    ) -> Steps[list[Any]]:
+        """A server that failed is left alone for twice as long as it took to. Then one caller tries it."""
+        start = monotonic()
+        if backoff := self.backoffs.get(server):
+            if not backoff.try_end(start, timeout):
+                return [backoff.failure] * len(commands)
+            self.backoffs[server] = Backoff(start + timeout, backoff.failure)
+        replies: list[Any] | Failure = yield Exchange(server, commands, timeout, may_connect)
+        if replies is UNCONNECTED:
+            if backoff:  # the server was not tried after all
+                self.backoffs[server] = Backoff(start, backoff.failure)
+            return [replies] * len(commands)
+        if isinstance(replies, Failure):
+            end = monotonic()
+            self.backoffs[server] = Backoff(end + 2 * min(end - start, timeout), Failure(UNSENT, replies.text))
+            self.in_doubt = bool(self.seed_nodes)
+            return [replies] * len(commands)
+        if backoff:
+            self.backoffs.pop(server, None)
+        return replies
+
+    def _find(self, slot: int, *, afresh: bool = False) -> Steps[Server | Failure]:
+        failure = None
+        if afresh or self.owners[slot] is None or (self.in_doubt and monotonic() >= self.next_search):
+            failure = yield from self._search()
+        return self.owners[slot] or failure or Failure(UNSENT, f"no node of {self.settings} serves slot {slot}")
+
+    def _search(self) -> Steps[Failure | None]:
+        """Ask the seed_nodes who owns what. If none answers, the last answer stands."""
+        service, seed_nodes = self.settings.service, self.seed_nodes
+        question = (b"SENTINEL", b"GET-MASTER-ADDR-BY-NAME", service.encode()) if service else (b"CLUSTER", b"SLOTS")
+        self.next_search = monotonic() + self.timeout  # while one caller searches, the rest go on
+        asked = sorted(seed_nodes, key=lambda seed_node: (seed_node in self.backoffs, random.random()))[
+            :_SEED_NODES_ASKED
+        ]
+        for seed_node in asked:
+            (reply,) = yield from self._exchange(seed_node, (command(*question),), self.timeout / len(asked))
+            if service and reply and not isinstance(reply, Failure):
+                reply = yield from self._unless_replica(reply, seed_node)
+            if reply and not isinstance(reply, Failure):
+                self._learn(reply, seed_node)
+                self.in_doubt, self.next_search = False, monotonic() + _SEARCH_INTERVAL
+                return None
+        return Failure(UNSENT, f"cannot find {self.settings}: {reply.text if reply else 'it is not known there'}")
+
+    def _unless_replica(self, address: list[bytes], sentinel: Server) -> Steps[list[bytes] | Failure]:
+        """A sentinel may be out of date, and a replica answers from old counts, or even accepts writes."""
+        server = self._server_at(address[0].decode(), int(address[1]), sentinel)
+        (role,) = yield from self._exchange(server, (command(b"ROLE"),), self.timeout)
+        if isinstance(role, Failure) or role[0] == b"master":  # an ACL user need not be allowed ROLE
+            return address
+        if self.owners[0] is server:
+            self.owners[0] = None
+        return Failure(UNSENT, f"{sentinel} names {server}, which is not a primary")
+
+    def _learn(self, reply: list[Any], seed_node: Server) -> None:
+        if not self.is_cluster:
+            self.owners[0] = self._server_at(reply[0].decode(), int(reply[1]), seed_node)
+            return
+        seed_nodes = {seed_node.address: seed_node for seed_node in self.settings.seed_nodes}
+        for first, last, *nodes in reply:
+            servers = [self._server_at((host or b"").decode(), port, seed_node) for host, port, *_ in nodes]
+            self.owners[first : last + 1] = servers[:1] * (last + 1 - first)
+            seed_nodes.update((server.address, server) for server in servers)
+        self.seed_nodes = list(seed_nodes.values())
+
+    def _server_at(self, host: str, port: int, named_by: Server) -> Server:
+        address = host or named_by.address[0], port
+        if self.settings.remap:
+            address = self.settings.remap(address)
+        return self.servers.setdefault(address, replace(self.settings.server, address=address))

@@ -1,0 +1,185 @@
+"""One `acquire` that has to wait: its steps are written once, and run by a thread or by a task.
+
+A waiter asks the store for itself, and only when it is first in line. So nothing is ever consumed on behalf of
+one that has timed out or been cancelled.
+"""
+
+import math
+from collections.abc import Generator
+from typing import TYPE_CHECKING, NamedTuple
+
+from fastlimit._checks import SECOND, Seconds, nanoseconds
+from fastlimit._core import FOREVER, Decision, key_bytes, make_decision, now_ns
+from fastlimit.arguments import Cost, Key
+from fastlimit.errors import LockTimeout, RateLimitExceeded
+from fastlimit.waiting.queue import GLOBAL, Ahead, queue_of
+from fastlimit.waiting.sleeps import sleep_until, sleeps_through
+from fastlimit.waiting.waiters import TaskWaiter, ThreadWaiter, Waiter
+
+if TYPE_CHECKING:
+    from fastlimit.limiter import Limiter
+
+_POLL_OTHER_PROCESSES = 1.0  # seconds; their refunds, resets and updates cannot wake a waiter here
+_FIRST_WATCH = 0.05  # seconds until the first look for a head whose event loop has stopped; then it doubles
+# At its deadline, a waiter gives those ahead this long to take permits that are already due, since some of
+# those permits may be its own.
+_GRACE_NS = SECOND // 10
+_GRACE_STEP = 0.001
+
+
+class Ask(NamedTuple):
+    consume: bool
+    max_delay_ns: int
+    block_ns: int  # for a table's lock
+
+
+Step = Ask | Decision | float | None  # ask the store, refund a hit, or sleep for at most so many seconds
+Steps = Generator[Step, Decision | None, Decision]
+
+
+def timeout_ns(timeout: Seconds | None) -> int:
+    return FOREVER if timeout is None or timeout == math.inf else min(nanoseconds("timeout", timeout), FOREVER)
+
+
+class Acquisition:
+    __slots__ = ("deadline", "for_global", "free", "limiter", "queue", "timeout_ns", "waiter")
+
+    def __init__(self, limiter: "Limiter", waiter: Waiter, cost: Cost, timeout: Seconds | None) -> None:
+        self.limiter, self.waiter, self.queue = limiter, waiter, queue_of(limiter)
+        self.free = not any(limiter._costs(cost))
+        self.timeout_ns = timeout_ns(timeout)
+        self.deadline = min(self.queue.now() + self.timeout_ns, FOREVER - 1)
+        self.for_global = GLOBAL in self.queue.lines
+
+    def steps(self) -> Steps:
+        queue, key = self.queue, self.waiter.key
+        decision = None
+        if not queue.paused_until(key) and (self.free or not queue.holds(key)):
+            # With no one ahead, ask before lining up: callers of a remote store then overlap their round trips.
+            decision = yield from self._ask(True, FOREVER if self.free else self.timeout_ns)
+            if decision._wait_ns > self.timeout_ns or decision._wait_ns == FOREVER:
+                raise RateLimitExceeded(decision)
+        while True:
+            if not decision:
+                decision = yield from self._queue()
+                queue.leave(self.waiter)
+            if self.free or not decision._delay_ns:
+                return decision
+            yield from sleeps_through(decision._delay_ns, self.limiter, self.waiter)
+            if not queue.paused_until(key):
+                return decision
+            # A pause has covered its place in the leaky bucket's schedule, so it needs another.
+            yield decision
+            decision = None
+
+    def _queue(self) -> Steps:
+        queue, waiter = self.queue, self.waiter
+        while True:
+            ahead = queue.line_up(waiter, self.for_global)
+            if ahead:
+                yield from self._follow(ahead)
+            now, paused = queue.now(), queue.paused_until(waiter.key)
+            decision = yield from self._ask(not paused, FOREVER if self.free else max(self.deadline - now, 0))
+            if decision and not paused:
+                return decision
+            due = max(now + decision._wait_ns, paused)
+            if due > self.deadline:
+                raise self._exceeded(decision, due - now)
+            was_for_global, self.for_global = self.for_global, not paused and not decision.policy.per_key
+            if self.for_global and not was_for_global:
+                continue
+            if was_for_global and not self.for_global:
+                queue.leave(waiter, global_only=True)
+            queue.rest(waiter, due)
+            store = self.limiter._store
+            poll = _POLL_OTHER_PROCESSES if store and store._spans_processes else None
+            yield from sleep_until(due, poll, self.limiter, waiter)
+
+    def _follow(self, ahead: Ahead | None) -> Generator[Step, Decision | None, None]:
+        """Wait to reach the front. That takes no timer, unless there is a deadline or another loop to watch."""
+        queue, now = self.queue, self.queue.now()
+        timed = self.deadline < FOREVER - 1
+        own = yield from self._ask(False, FOREVER)
+        own_due, watch = max(now + own._wait_ns, queue.paused_until(self.waiter.key)), _FIRST_WATCH
+        grace_ends = 0 if self.deadline <= now else None
+        while ahead := queue.line_up(self.waiter, self.for_global):
+            now, due = queue.now(), max(own_due, ahead.due)
+            if due > self.deadline or (grace_ends is not None and now_ns() >= grace_ends):
+                raise self._exceeded(own, due - now)
+            if now >= self.deadline:
+                grace_ends = grace_ends or now_ns() + _GRACE_NS
+                yield _GRACE_STEP
+            else:
+                until, poll = self.deadline if timed else None, watch if ahead.may_strand else None
+                yield from sleep_until(until, poll, self.limiter, self.waiter)
+                watch *= 2
+
+    def _ask(self, consume: bool, max_delay_ns: int) -> Steps:
+        decision = yield Ask(consume, max_delay_ns, max(self.deadline - self.queue.now(), _GRACE_NS))
+        assert decision is not None
+        return decision
+
+    def locked_out(self) -> RateLimitExceeded:
+        """For a timeout that passed in waiting for a table's lock."""
+        policy = self.limiter.policies[0]
+        return RateLimitExceeded(make_decision(policy, policy.limit, 0, _GRACE_NS, _GRACE_NS, 0))
+
+    @staticmethod
+    def _exceeded(decision: Decision, wait_ns: int) -> RateLimitExceeded:
+        """The policy's own refusal, or one for the longer wait that a pause or the line imposes."""
+        if wait_ns > decision._wait_ns or decision:
+            wait_ns = min(max(wait_ns, 1), FOREVER - 1)
+            decision = make_decision(decision.policy, decision.limit, 0, wait_ns, wait_ns, 0)
+        return RateLimitExceeded(decision)
+
+
+def wait_in_thread(limiter: "Limiter", key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
+    waiter = ThreadWaiter(key_bytes(key))
+    acquisition = Acquisition(limiter, waiter, cost, timeout)
+    steps, answer = acquisition.steps(), None
+    try:
+        while True:
+            try:
+                step = steps.send(answer)
+            except StopIteration as finished:
+                granted: Decision = finished.value
+                return granted
+            if isinstance(step, Ask):
+                answer = limiter._decide(waiter.key, cost, *step)
+            elif isinstance(step, Decision):
+                limiter.settle(step, 0)
+            else:
+                waiter.sleep(step)
+    except BaseException as error:
+        acquisition.queue.leave(waiter, interrupted=not isinstance(error, RateLimitExceeded))
+        steps.close()
+        if answer and not answer.delay:  # Ctrl-C came between the grant and the return
+            limiter.settle(answer, 0)
+        if isinstance(error, LockTimeout):
+            raise acquisition.locked_out() from None
+        raise
+
+
+async def wait_in_task(limiter: "Limiter", key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
+    waiter = TaskWaiter(key_bytes(key))
+    acquisition = Acquisition(limiter, waiter, cost, timeout)
+    steps, answer = acquisition.steps(), None
+    try:
+        while True:
+            try:
+                step = steps.send(answer)
+            except StopIteration as finished:
+                granted: Decision = finished.value
+                return granted
+            if isinstance(step, Ask):
+                answer = await limiter.aio._decide(waiter.key, cost, *step)
+            elif isinstance(step, Decision):
+                await limiter.aio.settle(step, 0)
+            else:
+                await waiter.sleep(step)
+    except BaseException as error:
+        acquisition.queue.leave(waiter, interrupted=isinstance(error, KeyboardInterrupt))
+        steps.close()
+        if isinstance(error, LockTimeout):
+            raise acquisition.locked_out() from None
+        raise

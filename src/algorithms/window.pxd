@@ -1,0 +1,37 @@
+"""The fixed window."""
+
+from libc.stdint cimport uint64_t
+
+from algorithms.rules cimport Rule, State, expiry
+from base.arithmetic cimport MAX_AMOUNT, saturating_sub
+
+
+cdef inline State __fastcall charged(const Rule* rule, State state, uint64_t now, uint64_t cost) noexcept nogil:
+    if now >= state.time:
+        state = State(expiry(rule, now), 0)
+    return State(state.time, min(state.amount + cost, MAX_AMOUNT))
+
+
+cdef inline uint64_t __fastcall attempt(
+    const Rule* rule, State state, uint64_t now, uint64_t cost, State* after
+) noexcept nogil:
+    after[0] = charged(rule, state, now, cost)
+    return after.time - now if after.amount > rule.limit else 0
+
+
+cdef inline uint64_t used(State state, uint64_t now) noexcept nogil:
+    return state.amount if now < state.time else 0
+
+
+cdef inline uint64_t reset_after(const Rule* rule, State state, uint64_t now) noexcept nogil:
+    # Refunded to nothing, an aligned window is what a new key would get; an unaligned one still has its own end.
+    return 0 if rule.segments and state.amount == 0 else saturating_sub(state.time, now)
+
+
+cdef inline State refunded(State state, State receipt, uint64_t cost) noexcept nogil:
+    """`receipt.time` is the end of the window that the hit went to."""
+    return State(state.time, saturating_sub(state.amount, cost)) if state.time == receipt.time else state
+
+
+cdef inline State converted(const Rule* new, State state, uint64_t now) noexcept nogil:
+    return State(min(state.time, expiry(new, now)), state.amount)

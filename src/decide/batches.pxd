@@ -1,0 +1,85 @@
+"""Deciding many keys in a row, with the GIL released."""
+
+from libc.stdint cimport uint8_t, uint64_t
+from libc.string cimport memcpy
+
+from base cimport integers
+from base.arithmetic cimport NEVER
+from base.atomics cimport load, prefetch, unlikely
+from base.integers cimport Integers
+from decide cimport fast_path, locked_path
+from decide.fast_path cimport Lookup
+from decide.outcomes cimport UNDECIDED, Request, Verdict
+from hashing cimport fingerprint
+from hashing.fingerprint cimport Secrets
+from table.locks cimport Caller
+from table.shards cimport CACHE_LINE, Shard, Table, home, read_clock, shard_at, shard_index, slot_at
+
+
+cdef enum:
+    GROUP = 32  # keys whose slots are fetched together, and that share a clock reading
+    CACHED_BYTES = 1 << 19  # a smaller table is in the CPU's cache already
+
+
+cdef struct Work:
+    const uint64_t* fingerprints  # or NULL, if the keys are `integers`
+    Integers integers
+    const uint64_t* costs  # a row of one per policy
+    Py_ssize_t row_step  # 0 if all keys share a row
+    uint8_t* answers
+
+
+cdef inline Py_ssize_t run(
+    Table* table, const Work* work, Py_ssize_t start, Py_ssize_t stop, Caller* caller
+) noexcept nogil:
+    """Returns how far it got, which is short of `stop` only if it gave up on a lock."""
+    # A swap waits for everything before it, so the hashing and the probing of a group each go first, and overlap.
+    cdef uint64_t fingerprints[GROUP]
+    cdef Lookup lookups[GROUP]
+    cdef const uint64_t* costs = work.costs + start * work.row_step
+    cdef uint64_t reading
+    cdef Py_ssize_t offset, size
+    cdef Request request
+    cdef Verdict verdict
+    while start < stop:
+        size = min(stop - start, GROUP)
+        hash_group(table, work, start, size, fingerprints)
+        for offset in range(size if load(&table.header.used) > CACHED_BYTES else 0):
+            fetch(table, fingerprints[offset])
+        for offset in range(size if table.lock_free else 0):
+            lookups[offset] = fast_path.locate(table, fingerprints[offset])
+        reading = read_clock(table, False)
+        for offset in range(size):
+            request = Request(fingerprints[offset], costs, True, NEVER, reading)
+            if table.lock_free:
+                verdict = fast_path.lock_free(table, lookups[offset], request, NULL)
+            else:
+                verdict = fast_path.decide(table, request, NULL)
+            if unlikely(verdict == UNDECIDED):
+                verdict = locked_path.decide(table, request, NULL, caller)
+                if verdict == UNDECIDED:
+                    return start + offset
+            work.answers[start + offset] = verdict
+            costs += work.row_step
+        start += size
+    return stop
+
+
+cdef inline void __fastcall hash_group(
+    const Table* table, const Work* work, Py_ssize_t start, Py_ssize_t size, uint64_t* fingerprints
+) noexcept nogil:
+    cdef Integers keys = work.integers
+    cdef const Secrets* secrets = &table.header.secrets
+    cdef Py_ssize_t offset
+    if work.fingerprints:
+        memcpy(fingerprints, work.fingerprints + start, size * sizeof(uint64_t))
+        return
+    for offset in range(size):
+        fingerprints[offset] = fingerprint.of_integer(secrets, integers.item(&keys, start + offset))
+
+
+cdef inline void __fastcall fetch(const Table* table, uint64_t key) noexcept nogil:
+    cdef Shard shard = shard_at(table, shard_index(table, key))
+    cdef char* slot = <char*>slot_at(&shard, home(&shard, key))
+    prefetch(slot)
+    prefetch(slot + CACHE_LINE)

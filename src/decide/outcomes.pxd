@@ -1,0 +1,47 @@
+"""What is asked of a table, and what it answers."""
+
+from libc.stdint cimport uint64_t
+
+from algorithms cimport counter, log as logs
+from algorithms.log cimport Ring
+from algorithms.rules cimport Rule, State
+from base.arithmetic cimport saturating_sub
+
+
+cdef enum Verdict:
+    REFUSED
+    ALLOWED
+    UNDECIDED  # from a shortcut: take the general path; from that: it failed, and the Caller says why
+
+
+cdef struct Request:
+    uint64_t fingerprint
+    const uint64_t* costs  # one per policy
+    bint consume
+    uint64_t max_delay  # a leaky bucket that would hold the caller longer refuses
+    uint64_t reading  # a batch's recent time, or 0
+
+
+cdef struct Outcome:  # of the one policy that a Decision describes
+    uint64_t policy
+    uint64_t limit
+    uint64_t remaining
+    uint64_t wait
+    uint64_t reset_after
+    uint64_t delay
+    uint64_t version
+    State* receipts  # one per policy, filled in when a hit is charged
+
+
+cdef inline void __fastcall describe_counter(
+    Outcome* outcome, const Rule* rule, State state, uint64_t now
+) noexcept nogil:
+    outcome.limit = rule.limit
+    outcome.remaining = saturating_sub(rule.limit, counter.used(rule, state, now))
+    outcome.reset_after = counter.reset_after(rule, state, now)
+
+
+cdef inline void describe_log(Outcome* outcome, const Rule* rule, const Ring* ring, uint64_t now) noexcept nogil:
+    outcome.limit = rule.limit
+    outcome.remaining = saturating_sub(rule.limit, logs.used(ring))
+    outcome.reset_after = saturating_sub(logs.idle_at(ring), now)

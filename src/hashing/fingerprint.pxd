@@ -1,0 +1,83 @@
+"""The 64 bits that stand for a key in a table. Never zero, which marks an empty slot.
+
+Integers and short keys take the top half of a 128-bit sum of their words times secret factors. That hash is
+strongly universal (Dietzfelbinger's multiply-shift): whichever two keys someone picks, they collide with
+probability 2**-64. A secret permutation follows, so that the table's timing shows nothing of the sum's
+structure. Long keys, which would need ever more factors, take SipHash.
+"""
+
+from libc.stdint cimport UINT64_MAX, uint8_t, uint64_t
+
+from base.arithmetic cimport add_product
+from base.atomics cimport Pair, unlikely
+from hashing cimport siphash
+from hashing.siphash cimport Secret
+from hashing.words cimport read64, tail
+
+
+cdef enum:
+    SHORT_WORDS = 7
+
+
+cdef struct Secrets:
+    Pair addend
+    Pair last_factor  # for a text's last word, which holds its length
+    Pair factors[SHORT_WORDS]
+    Pair integer_addends[2]  # by sign
+    Secret long_keys
+    uint64_t stirring
+    uint64_t padding
+
+
+cdef struct Integer:
+    uint64_t magnitude
+    bint negative
+
+
+cdef inline uint64_t __fastcall of_integer(const Secrets* secrets, Integer key) noexcept nogil:
+    return finish(secrets, secrets.integer_addends[key.negative], key.magnitude)
+
+
+cdef inline uint64_t __fastcall of_bytes(const Secrets* secrets, const uint8_t* data, size_t size) noexcept nogil:
+    cdef Integer integer
+    cdef Pair total = secrets.addend
+    cdef size_t word
+    if spells_integer(data, size, &integer):
+        return of_integer(secrets, integer)
+    if unlikely(size // 8 > SHORT_WORDS):
+        return siphash.of_bytes(&secrets.long_keys, data, size) or 1
+    for word in range(size // 8):
+        add(&total, secrets.factors[word], read64(data + word * 8))
+    return finish(secrets, total, tail(data, size) | <uint64_t>size << 56)
+
+
+cdef inline void add(Pair* total, Pair factor, uint64_t word) noexcept nogil:
+    add_product(&total.low, &total.high, factor.low, factor.high, word)
+
+
+cdef inline uint64_t __fastcall finish(const Secrets* secrets, Pair total, uint64_t last_word) noexcept nogil:
+    add(&total, secrets.last_factor, last_word)
+    return stir(stir(total.high ^ total.high >> 32) + secrets.stirring) or 1
+
+
+cdef inline uint64_t stir(uint64_t bits) noexcept nogil:
+    bits *= 0x9E3779B97F4A7C15ULL  # 2**64 over the golden ratio
+    return bits ^ bits >> 32
+
+
+cdef inline bint __fastcall spells_integer(const uint8_t* data, size_t size, Integer* integer) noexcept nogil:
+    """Whether the bytes are `str(n)` for an `n` of at most 64 bits and a sign. That makes "42" and 42 one key."""
+    cdef size_t at
+    cdef uint64_t digit
+    if size == 0 or data[0] > c"9":
+        return False
+    integer.negative = data[0] == c"-"
+    integer.magnitude = 0
+    if size == <size_t>integer.negative or (data[integer.negative] == c"0" and size > 1):
+        return False
+    for at in range(<size_t>integer.negative, size):
+        digit = <uint64_t>data[at] - 48
+        if digit > 9 or (at >= 19 and integer.magnitude > (UINT64_MAX - digit) // 10):
+            return False
+        integer.magnitude = integer.magnitude * 10 + digit
+    return True

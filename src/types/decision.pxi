@@ -1,0 +1,132 @@
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.math cimport INFINITY, nextafter
+from libc.stdint cimport uint64_t
+
+from algorithms.rules cimport State
+from base.arithmetic cimport NEVER, SECOND
+from decide.outcomes cimport Outcome
+
+
+cdef enum:
+    INLINE_POLICIES = 2
+
+
+cdef double to_seconds(uint64_t ns) noexcept:
+    """The float that rounds back to `ns`; past 2**23 seconds, where there may be none, the next one up."""
+    if ns < SECOND << 23:
+        return <double>ns / 1e9
+    if ns == NEVER:
+        return INFINITY
+    cdef double whole = <double>(ns // SECOND), part = <double>(ns % SECOND)
+    cdef double seconds = whole + part / 1e9
+    return nextafter(seconds, INFINITY) if (seconds - whole) * 1e9 < part else seconds
+
+
+@cython.final
+@cython.no_gc
+cdef class Decision:
+    """A limiter's answer: immutable, and true when allowed.
+
+    With several policies it describes one: on a refusal the one with the longest wait, otherwise the one with
+    the least remaining.
+    """
+
+    cdef readonly object policy
+    cdef Outcome outcome
+    # For settling
+    cdef object backend
+    cdef readonly object _key
+    cdef readonly object _ticket  # whatever the backend needs to find the hit again
+    cdef uint64_t unsettled
+    cdef bint per_policy  # the cost was a tuple
+    cdef uint64_t* costs
+    cdef uint64_t inline_costs[INLINE_POLICIES]
+    cdef State inline_receipts[INLINE_POLICIES]
+
+    def __init__(self):
+        raise TypeError("decisions come from a Limiter's hit, peek and acquire")
+
+    def __dealloc__(self):
+        if self.costs != self.inline_costs:
+            PyMem_Free(self.costs)
+
+    cdef inline int make_room(self, Py_ssize_t policy_count) except -1:
+        self.costs, self.outcome.receipts = self.inline_costs, self.inline_receipts
+        if policy_count > INLINE_POLICIES:
+            self.costs = <uint64_t*>PyMem_Malloc(policy_count * (sizeof(uint64_t) + sizeof(State)))
+            if not self.costs:
+                raise MemoryError
+            self.outcome.receipts = <State*>(self.costs + policy_count)
+        return 0
+
+    @property
+    def allowed(self):
+        return self.outcome.wait == 0
+
+    @property
+    def limit(self):
+        """The most that the policy can admit at once."""
+        return self.outcome.limit
+
+    @property
+    def remaining(self):
+        """Whole permits available after this call."""
+        return self.outcome.remaining
+
+    @property
+    def retry_after(self):
+        """Seconds until the same call would pass: 0.0 if it did, and infinity if it never can."""
+        return to_seconds(self.outcome.wait)
+
+    @property
+    def reset_after(self):
+        """Seconds until the policy is as for a new key."""
+        return to_seconds(self.outcome.reset_after)
+
+    @property
+    def delay(self):
+        """Seconds that an admitted caller should wait, for a LeakyBucket's even spacing."""
+        return to_seconds(self.outcome.delay)
+
+    @property
+    def _wait_ns(self):
+        return self.outcome.wait
+
+    @property
+    def _delay_ns(self):
+        return self.outcome.delay
+
+    cdef tuple fields(self):
+        cdef Outcome* told = &self.outcome
+        return self.policy, told.limit, told.remaining, told.wait, told.reset_after, told.delay
+
+    def __bool__(self):
+        return self.outcome.wait == 0
+
+    def __eq__(self, other):
+        return self.fields() == (<Decision>other).fields() if isinstance(other, Decision) else NotImplemented
+
+    def __hash__(self):
+        return hash(self.fields())
+
+    def __reduce__(self):
+        return make_decision, self.fields()
+
+    def __repr__(self):
+        return (
+            f"Decision(allowed={self.allowed}, remaining={self.remaining}, limit={self.limit}, "
+            f"retry_after={self.retry_after}, reset_after={self.reset_after}, delay={self.delay}, "
+            f"policy={self.policy!r})"
+        )
+
+
+def make_decision(policy, limit, remaining, wait_ns, reset_ns, delay_ns, ticket=None) -> Decision:
+    """For backends written in Python. A wait of 0 means allowed, and one of FOREVER that the cost can never fit."""
+    cdef Decision decision = Decision.__new__(Decision)
+    decision.policy, decision._ticket = policy, ticket
+    decision.outcome = Outcome(0, limit, remaining, wait_ns, reset_ns, delay_ns, 0, NULL)
+    return decision
+
+
+FOREVER = NEVER

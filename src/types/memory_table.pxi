@@ -1,0 +1,31 @@
+cimport cython
+from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdlib cimport calloc, free
+
+from base.arithmetic cimport round_up
+from base.system cimport FREE_THREADED
+from table cimport arena, shards
+from table.shards cimport CACHE_LINE
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class MemoryBackend(TableBackend):
+    """A table in this process's own memory."""
+
+    cdef void* allocation
+
+    def __cinit__(self, tuple policies not None, ManualClockBase clock, uint64_t max_bytes, bint admit_when_full, label):
+        self.configure(policies, clock, admit_when_full, label)
+        self.table.parallel = FREE_THREADED
+        self.set_size(max_bytes, 0)
+        self.allocation = calloc(shards.header_bytes(self.table.policy_count, self.table.shards) + CACHE_LINE, 1)
+        if not self.allocation:
+            raise MemoryError
+        self.table.epoch = EPOCH
+        self.set_header(<void*>round_up(<uintptr_t>self.allocation, CACHE_LINE))
+        self.fill_header()
+
+    def __dealloc__(self):
+        arena.close(&self.table)
+        free(self.allocation)
