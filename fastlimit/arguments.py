@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, SupportsIndex
 
-from fastlimit._core import LimiterBase, key_bytes
+from fastlimit._core import LimiterBase, check_costs, key_bytes
 
 Key = str | bytes | SupportsIndex
 Cost = SupportsIndex | tuple[SupportsIndex, ...]
@@ -24,4 +24,4 @@ def check_constants(limiter: object, key: Any, cost: Any) -> None:
     if not callable(key):
         key_bytes(key)
     if isinstance(limiter, LimiterBase) and not callable(cost):
-        limiter._costs(cost)
+        check_costs(limiter._backend, cost)

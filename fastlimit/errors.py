@@ -1,10 +1,8 @@
 """The errors that are fastlimit's own. Bad arguments raise TypeError or ValueError."""
 
 import math
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from fastlimit._core import Decision
+from fastlimit._core import Decision
 
 
 class FastlimitError(Exception):
@@ -14,7 +12,7 @@ class FastlimitError(Exception):
 class RateLimitExceeded(FastlimitError):
     """A wait could not end within its timeout. Nothing was consumed."""
 
-    def __init__(self, decision: "Decision") -> None:
+    def __init__(self, decision: Decision) -> None:
         super().__init__(decision)
         self.decision = decision
 
@@ -33,5 +31,9 @@ class StoreError(FastlimitError):
     """The store could not be opened or could not answer."""
 
 
-class LockTimeout(StoreError):
-    """A table's lock stayed taken for longer than the caller would wait. It never reaches users."""
+class BatchError(StoreError):
+    """The keys of a batch at `indices` could not be decided. The others before `batch.done` were."""
+
+    def __init__(self, message: str, indices: list[int] | None = None) -> None:
+        super().__init__(message)
+        self.indices = indices or []

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 
+from fastlimit import calls
 from fastlimit._checks import Seconds, nanoseconds
-from fastlimit._core import Decision, LimiterBase, key_bytes
-from fastlimit.aio import AsyncLimiter
+from fastlimit._core import Decision, LimiterBase, adopt_methods, key_bytes
+from fastlimit.aio import AsyncLimiter, wake
 from fastlimit.arguments import Cost, Key
+from fastlimit.backend import Backend
 from fastlimit.clock import ManualClock
-from fastlimit.errors import StoreError
 from fastlimit.memory import MemoryStore
 from fastlimit.policies import Policy, check_update, gather
-from fastlimit.store import Backend, Stats, Store
+from fastlimit.store import Stats, Store
 from fastlimit.throttle import Throttle
 from fastlimit.urls import store_from_url
 from fastlimit.waiting.acquire import wait_in_thread
-from fastlimit.waiting.queue import queue_of
+from fastlimit.waiting.queue import WaitQueue
 
 _DEFAULT_STORE = MemoryStore()
 
@@ -29,7 +30,7 @@ class Limiter(LimiterBase):
     the awaitable verbs. A string stands for a SlidingLog of each rate in it.
     """
 
-    __slots__ = ("__weakref__", "_aio", "_clock", "_name", "_store")
+    __slots__ = ("__weakref__", "_aio", "_name", "_store")
 
     def __init__(
         self,
@@ -48,11 +49,11 @@ class Limiter(LimiterBase):
             raise TypeError(f"store must be a store such as MemoryStore(), or a URL, not {type(store).__name__}")
         if store and store._spans_processes and not name:
             raise ValueError(f"a limiter on a {type(store).__name__} needs a name=, by which other processes find it")
-        self._attach((store or _DEFAULT_STORE)._open(gather(policies), name, clock), name, store, clock)
+        self._attach((store or _DEFAULT_STORE)._open(gather(policies), name, clock), name, store)
 
-    def _attach(self, backend: Backend, name: str | None, store: Store | None, clock: ManualClock | None) -> None:
-        self._bind(backend)
-        self._name, self._store, self._clock = name, store, clock
+    def _attach(self, backend: Backend, name: str | None, store: Store | None) -> None:
+        self._bind(backend, WaitQueue, wait_in_thread)
+        self._name, self._store = name, store
         self._aio: AsyncLimiter | None = None
 
     @property
@@ -86,47 +87,33 @@ class Limiter(LimiterBase):
 
     def pause(self, key: Key = "", *, seconds: Seconds) -> None:
         """Hold back this process's `acquire`s on the key, as for an upstream Retry-After. Never shortens a pause."""
-        queue_of(self).pause(key_bytes(key), nanoseconds("seconds", seconds))
+        self._need_queue().pause(key_bytes(key), nanoseconds("seconds", seconds))
 
     def settle(self, decision: Decision, cost: Cost) -> None:
         """Correct an admitted hit to its real cost; 0 refunds it. Only a decision's first settling counts."""
-        costs = self._claim(decision, cost)
-        if costs is not None:
-            try:
-                self._backend.settle(decision, costs)
-            except StoreError:
-                self._unclaim(decision)
-                raise
-            self._changed(decision._key)
+        if calls.settle(self._backend, decision, cost):
+            wake(self, decision._key)
 
     def reset(self, key: Key = "") -> None:
         """Forget what one key has spent. Budgets with `per_key=False` keep their count."""
         self._backend.reset(key_bytes(key))
-        self._changed(key, forgotten=True)
+        wake(self, key, forgotten=True)
 
     def clear(self) -> None:
         """Forget everything."""
         self._backend.clear()
-        self._changed(None, forgotten=True)
+        wake(self, None, forgotten=True)
 
     def update(self, *policies: Policy | str) -> None:
         """Give the same kinds of policy new numbers. What keys have spent stays spent."""
         new = gather(policies)
         check_update(self.policies, new)
         self._backend.update(new)
-        self._changed(None)
+        wake(self, None)
 
     def stats(self) -> Stats:
         """How full the store is."""
         return Stats(*self._backend.stats())
-
-    def _wait(self, key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
-        return wait_in_thread(self, key, cost, timeout)
-
-    def _changed(self, key: Key | None, *, forgotten: bool = False) -> None:
-        """Let the key's waiters, or all, look again."""
-        if self._queue:
-            self._queue.wake(None if key is None else key_bytes(key), unpause=forgotten)
 
     def __getstate__(self) -> _Pickled:
         if not (self._store and self._store._spans_processes):
@@ -134,15 +121,15 @@ class Limiter(LimiterBase):
                 "a limiter in this process's memory cannot be pickled or copied: a copy would count alone. "
                 "Give it a SharedStore or a RedisStore."
             )
-        return self.policies, self._name, self._store, self._clock
+        return self.policies, self._name, self._store, self._backend.clock
 
     def __setstate__(self, state: _Pickled) -> None:
         policies, name, store, clock = state
-        self._attach(store._reopen(policies, name, clock), name, store, clock)
+        self._attach(store._reopen(policies, name, clock), name, store)
 
     def __repr__(self) -> str:
         named = [f"name={self._name!r}"] if self._name is not None else []
         return f"Limiter({', '.join([*map(repr, self.policies), *named])})"
 
 
-Limiter._claim_methods()
+adopt_methods(Limiter)

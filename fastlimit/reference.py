@@ -16,9 +16,10 @@ from weakref import WeakSet
 
 from fastlimit._checks import DAY
 from fastlimit._core import FOREVER, Batch, Decision, make_decision
+from fastlimit.backend import Backend
 from fastlimit.clock import ManualClock, reader
 from fastlimit.policies import FixedWindow, LeakyBucket, Policy, SlidingWindow, TokenBucket
-from fastlimit.store import Backend, Store
+from fastlimit.store import Store
 
 __all__ = ["ReferenceStore"]
 
@@ -33,7 +34,7 @@ class ReferenceStore(Store):
     __slots__ = ()
 
     def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
-        return _Backend(policies, reader(clock))
+        return _Backend(policies, clock)
 
 
 class _Bucket:
@@ -155,16 +156,17 @@ class _Ticket:
     hits: dict[int, Any]  # by policy, an account of the policy's own type
 
 
-class _Backend:
-    def __init__(self, policies: tuple[Policy, ...], clock: Callable[[], int]) -> None:
-        self.policies, self.clock = policies, clock
-        self.accounts: dict[tuple[int, bytes | None], _Account] = {}  # by policy and key; None is the site
+class _Backend(Backend):
+    def __init__(self, policies: tuple[Policy, ...], clock: ManualClock | None) -> None:
+        super().__init__(len(policies), clock)
+        self._policies, self.now = policies, reader(clock)
+        self.accounts: dict[tuple[int, bytes | None], _Account] = {}  # by policy and key; None stands for all keys
         self.tickets: WeakSet[_Ticket] = WeakSet()
         self.sweep_at = 1024  # accounts
 
     @property
-    def aio(self) -> "_AsyncBackend":
-        return _AsyncBackend(self)
+    def policies(self) -> tuple[Policy, ...]:
+        return self._policies
 
     def place(self, index: int, key: bytes) -> tuple[int, bytes | None]:
         return index, key if self.policies[index].per_key else None
@@ -196,9 +198,9 @@ class _Backend:
                 del self.accounts[place]
         self.sweep_at = max(1024, 2 * len(self.accounts))
 
-    def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int) -> Decision:
+    def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
         with _lock:
-            accounts = self.accounts_of(key, self.clock())
+            accounts = self.accounts_of(key, self.now())
             delays = [account.reset_after() if isinstance(account.policy, LeakyBucket) else 0 for account in accounts]
             waits = [
                 max(_wait(account, cost), delay if delay > max_delay_ns else 0)
@@ -209,9 +211,6 @@ class _Backend:
             ticket = self.charge(key, accounts, costs) if consume else None
             return _describe(min(accounts, key=_remaining), 0, max(delays), ticket)
 
-    def allow(self, key: bytes, costs: tuple[int, ...]) -> bool:
-        return self.decide(key, costs, True, FOREVER).allowed
-
     def allow_many(self, batch: Batch) -> None:
         for index, (key, costs) in enumerate(batch.requests(0, len(batch.answers))):
             batch.answers[index] = self.allow(key, costs)
@@ -220,7 +219,7 @@ class _Backend:
         ticket: _Ticket = decision._ticket
         differences = [real - charged for real, charged in zip(costs, ticket.costs, strict=True)]
         with _lock:
-            now = self.clock()
+            now = self.now()
             accounts = self.accounts_of(ticket.key, now)
             self.charge(ticket.key, accounts, tuple(max(difference, 0) for difference in differences))
             for index, hit in ticket.hits.items():
@@ -238,7 +237,7 @@ class _Backend:
 
     def update(self, policies: tuple[Policy, ...]) -> None:
         with _lock:
-            now, self.policies = self.clock(), policies
+            now, self._policies = self.now(), policies
             # Rounding goes against the key: it owes more, and can be refunded less.
             for (index, _), account in self.accounts.items():
                 account.advance(now)
@@ -252,26 +251,6 @@ class _Backend:
         with _lock:
             keys = {key for _, key in self.accounts if key is not None}
             return len(keys), sys.getsizeof(self.accounts) + sum(map(sys.getsizeof, self.accounts.values())), 0
-
-
-@dataclass
-class _AsyncBackend:
-    backend: _Backend
-
-    async def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int) -> Decision:
-        return self.backend.decide(key, costs, consume, max_delay_ns)
-
-    async def allow_many(self, batch: Batch) -> None:
-        self.backend.allow_many(batch)
-
-    async def settle(self, decision: Decision, costs: tuple[int, ...]) -> None:
-        self.backend.settle(decision, costs)
-
-    async def reset(self, key: bytes) -> None:
-        self.backend.reset(key)
-
-    async def clear(self) -> None:
-        self.backend.clear()
 
 
 def _wait(account: _Account, cost: int) -> int:

@@ -14,12 +14,13 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from fastlimit._checks import SECOND
-from fastlimit._core import SharedBackend, boot_id, now_ns, open_file
+from fastlimit._core import SharedTable, boot_id, now_ns, open_file
+from fastlimit.backend import Backend
 from fastlimit.clock import ManualClock
 from fastlimit.errors import StoreError
-from fastlimit.memory import DEFAULT_MAX_BYTES, WhenFull, check_table_options
 from fastlimit.policies import Policy, identity
-from fastlimit.store import Backend, Store
+from fastlimit.store import Store
+from fastlimit.table import DEFAULT_MAX_BYTES, HOOKS, TableBackend, WhenFull, check_table_options
 
 _log = logging.getLogger("fastlimit")
 
@@ -72,14 +73,14 @@ class SharedStore(Store):
     def _attach(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
         path, digest = self._locate(policies, name)
 
-        new_backend = partial(SharedBackend, policies, clock, self.when_full == "allow", str(path), digest)
+        new_table = partial(SharedTable, policies, clock, self.when_full == "allow", str(path), HOOKS, digest)
         try:
             _make_directory(path.parent)
             if not os.path.lexists(path):
-                _create(path, lambda draft: new_backend().create(draft, self.max_bytes))
+                _create(path, lambda draft: new_table().create(draft, self.max_bytes))
             try:
-                backend, boot, lead = new_backend(), _boot(), _namespace_offset()
-                max_bytes = backend.attach(_open_private(path), boot, lead, now_ns())
+                table, boot, lead = new_table(), _boot(), _namespace_offset()
+                max_bytes = table.attach(_open_private(path), boot, lead, now_ns())
             except ValueError as error:
                 raise StoreError(
                     f"cannot use {path}: {error}. Choose another directory or name; or stop the processes that use "
@@ -89,7 +90,7 @@ class SharedStore(Store):
             raise StoreError(f"cannot open {path}: {error}") from error
         if max_bytes != self.max_bytes:
             _log.warning("%s keeps max_bytes=%d; to change that, stop its processes and remove it", path, max_bytes)
-        return backend
+        return TableBackend(table, clock, spans_processes=True)
 
 
 @lru_cache(maxsize=32)

@@ -3,15 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from fastlimit._checks import Seconds
-from fastlimit._core import Decision
+from fastlimit._core import Decision, LimiterBase
+from fastlimit.aio import AsyncLimiter
 from fastlimit.arguments import Cost, Key, check_constants
 from fastlimit.waiting.acquire import timeout_ns, wait_in_task
-
-if TYPE_CHECKING:
-    from fastlimit.limiter import Limiter
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,7 +21,7 @@ class Throttle:
 
     def __init__(
         self,
-        limiter: "Limiter",
+        limiter: LimiterBase,
         key: Key | Callable[..., Key],
         cost: Cost | Callable[..., Cost],
         timeout: Seconds | None,
@@ -44,7 +42,7 @@ class Throttle:
         limiter, key, cost, timeout = self._limiter, self._key, self._cost, self._timeout
         if callable(key) or callable(cost):
             raise _no_arguments()
-        return limiter._grant(key, cost, timeout) or await wait_in_task(limiter, key, cost, timeout)
+        return limiter._try_acquire(key, cost, timeout) or await wait_in_task(limiter._need_queue(), key, cost, timeout)
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         pass
@@ -52,7 +50,7 @@ class Throttle:
     def __call__(self, function: Function) -> Function:
         self._check(function)
         limiter, key, cost, timeout = self._limiter, self._key, self._cost, self._timeout
-        keyed, weighed, acquire = callable(key), callable(cost), limiter.aio.acquire
+        keyed, weighed, acquire = callable(key), callable(cost), AsyncLimiter(limiter).acquire
 
         def throttled(*args: Any, **kwargs: Any) -> Any:
             limiter.acquire(key(*args, **kwargs) if keyed else key, cost(*args, **kwargs) if weighed else cost, timeout)

@@ -1,4 +1,4 @@
-"""The compiled core. The .pxd files beside this one are its nogil parts; the .pxi files are what Python sees."""
+"""The compiled core. Its .pxd files hold inline nogil code, and its .pxi files the types that Python sees."""
 
 from base cimport system
 from table cimport owners
@@ -14,7 +14,9 @@ include "types/policy_version.pxi"
 include "types/table.pxi"
 include "types/memory_table.pxi"
 include "types/shared_table.pxi"
+include "types/backend.pxi"
 include "types/limiter.pxi"
+include "types/fast_methods.pxi"
 include "http/client.pxi"
 include "http/fields.pxi"
 include "http/request_limit.pxi"

@@ -29,7 +29,7 @@ def shuffled(size, repeats, seed):
 def test_threads_that_collide_on_one_key_get_exactly_the_limit(make_table, kind):
     limiter, keys = make_table(kind("300000/hour")), np.zeros(100_000, int)
     deadline = time.perf_counter() + 60
-    while limiter._backend.collisions < 100:
+    while limiter._backend.table.collisions < 100:
         assert time.perf_counter() < deadline, "no compare-and-swap ever lost a race"
         limiter.clear()
         assert sum(in_threads(*[lambda: counts(limiter, keys, 1)] * THREADS)) == 300_000

@@ -23,7 +23,7 @@ def checked(choose: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def counts_in_memory(limiter: object) -> bool:
-    return isinstance(limiter, Limiter) and limiter._store is not None and not limiter._store._spans_processes
+    return isinstance(limiter, Limiter) and limiter._store is not None and not limiter._backend.spans_processes
 
 
 def not_kept() -> ValueError:

@@ -47,19 +47,23 @@ class ClientIP(ClientFinder):
             split=forwarded_hops if header.lower() == "forwarded" else None,
             private=_bounds(_PRIVATE),
             unexpected=HeaderReader(header, "X-Forwarded-For", "Forwarded", "X-Real-IP"),
+            warn_of_proxy=_warn_of_proxy,
+            warn_of_unknown=_warn_of_unknown,
         )
 
-    def _warn_of_proxy(self) -> None:
-        _log.warning(
-            "a private peer sent a forwarding header, which is ignored. If that peer is your proxy, all its "
-            "clients share one limit: pass key=ClientIP(trusted_proxies=...)"
-        )
 
-    def _warn_of_unknown(self) -> None:
-        _log.warning(
-            "a request has no client address that can be believed, and all such requests share one limit. Behind a "
-            "proxy on a Unix socket, have it send X-Forwarded-For and pass key=ClientIP(trusted_proxies=1)"
-        )
+def _warn_of_proxy() -> None:
+    _log.warning(
+        "a private peer sent a forwarding header, which is ignored. If that peer is your proxy, all its "
+        "clients share one limit: pass key=ClientIP(trusted_proxies=...)"
+    )
+
+
+def _warn_of_unknown() -> None:
+    _log.warning(
+        "a request has no client address that can be believed, and all such requests share one limit. Behind a "
+        "proxy on a Unix socket, have it send X-Forwarded-For and pass key=ClientIP(trusted_proxies=1)"
+    )
 
 
 def _bounds(networks: Iterable[Network]) -> bytes:

@@ -62,7 +62,7 @@ class Pacer(Generic[Request]):
         if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
             return float(text)
         # A date is on the server's clock, which may differ from ours.
-        now = _unix_time(headers.get("Date", "")) or reader(self._limiter._clock)() / SECOND
+        now = _unix_time(headers.get("Date", "")) or reader(self._limiter._backend.clock)() / SECOND
         return (_unix_time(text) or now) - now
 
 

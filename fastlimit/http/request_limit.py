@@ -9,6 +9,8 @@ from typing import Any
 from fastlimit._checks import flag
 from fastlimit._core import Decision, RequestLimitBase
 from fastlimit.arguments import check_constants
+from fastlimit.calls import decide_async
+from fastlimit.clock import ManualClock
 from fastlimit.errors import StoreError
 from fastlimit.http.choosing import checked
 from fastlimit.http.client_ip import ClientIP
@@ -30,8 +32,6 @@ class RequestLimit(RequestLimitBase):
     """
 
     __slots__ = ("_adopt", "_on_refused", "_respond")
-
-    _retry_after = staticmethod(retry_after)
 
     def __init__(
         self,
@@ -58,7 +58,11 @@ class RequestLimit(RequestLimitBase):
         if headers not in DIALECTS:
             raise ValueError(f"headers must be one of {', '.join(map(repr, DIALECTS))}, not {headers!r}")
         chooser = checked(limiter) if callable(limiter) else limiter
-        super().__init__(chooser, key, cost, DIALECTS[headers], blocking, flag("enforce", enforce))
+        super().__init__(
+            chooser, key, cost, blocking=blocking, enforce=flag("enforce", enforce),
+            describe=DIALECTS[headers], describe_wait=retry_after, hit_async=decide_async, store_error=StoreError,
+            fail=self._fail, refuse=self._refuse, wait_out=self._wait_out,
+        )  # fmt: skip
         self._respond, self._adopt, self._on_refused = respond, adopt, on_refused
 
     def _fail(self, limiter: Limiter, error: StoreError) -> Any:
@@ -75,12 +79,12 @@ class RequestLimit(RequestLimitBase):
             return self._respond(NEVER_FITS if decision.retry_after == math.inf else EXCEEDED)
         return self._adopt(response)
 
-    async def _wait_out(self, limiter: Limiter, delay_ns: int) -> None:
+    async def _wait_out(self, clock: ManualClock | None, delay_ns: int) -> None:
         if self._blocking:
             thread = ThreadWaiter(b"")
-            for seconds in sleeps_through(delay_ns, limiter, thread):
+            for seconds in sleeps_through(delay_ns, clock, thread):
                 thread.sleep(seconds)
         else:
             task = TaskWaiter(b"")
-            for seconds in sleeps_through(delay_ns, limiter, task):
+            for seconds in sleeps_through(delay_ns, clock, task):
                 await task.sleep(seconds)

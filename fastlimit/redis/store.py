@@ -1,18 +1,21 @@
 """The store for a fleet."""
 
 import os
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, get_args
 from weakref import WeakValueDictionary
 
 from fastlimit._checks import DAY, SECOND, Seconds, nanoseconds
+from fastlimit.backend import Backend
 from fastlimit.clock import ManualClock
+from fastlimit.fallback import FallbackBackend, OnError
+from fastlimit.memory import MemoryStore
 from fastlimit.policies import Policy
-from fastlimit.store import Backend, Store
+from fastlimit.store import Store
 
+# Modules that need redis-py are imported only when a store is made, because it is an optional extra.
 if TYPE_CHECKING:
     from fastlimit.redis.settings import Client, Settings
 
-OnError = Literal["raise", "allow", "deny", "local"]
 _State = tuple["Settings", str, float, OnError]
 
 # The references are weak, so that a store closes its connections when its last limiter is dropped.
@@ -93,15 +96,15 @@ class RedisStore(Store):
     ) -> Backend:
         from fastlimit.redis.backend import RedisBackend
         from fastlimit.redis.codec import Codec
-        from fastlimit.redis.fallback import Fallback
         from fastlimit.redis.names import Names
 
         assert name
-        codec = Codec(policies, clock, as_update=as_update)
-        fallback = Fallback(self._on_error, policies, name, clock)
-        return RedisBackend(
-            codec, Names(self._prefix, name, policies), self._router, self._threads, self._loops, fallback
-        )
+        codec, names = Codec(policies, clock, as_update=as_update), Names(self._prefix, name, policies)
+        backend = RedisBackend(codec, names, self._router, self._threads, self._loops)
+        if self._on_error == "raise":
+            return backend
+        local = MemoryStore()._open(policies, name, clock) if self._on_error == "local" else None
+        return FallbackBackend(backend, name, self._on_error, local)
 
     def __repr__(self) -> str:
         options = f"prefix={self._prefix!r}, timeout={self._timeout}, on_error={self._on_error!r}"

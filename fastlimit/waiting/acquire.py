@@ -6,18 +6,16 @@ one that has timed out or been cancelled.
 
 import math
 from collections.abc import Generator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from fastlimit import calls
 from fastlimit._checks import SECOND, Seconds, nanoseconds
-from fastlimit._core import FOREVER, Decision, key_bytes, make_decision, now_ns
+from fastlimit._core import FOREVER, Decision, LockTimeout, check_costs, decide, key_bytes, make_decision, now_ns
 from fastlimit.arguments import Cost, Key
-from fastlimit.errors import LockTimeout, RateLimitExceeded
-from fastlimit.waiting.queue import GLOBAL, Ahead, queue_of
+from fastlimit.errors import RateLimitExceeded
+from fastlimit.waiting.queue import GLOBAL, Ahead, WaitQueue
 from fastlimit.waiting.sleeps import sleep_until, sleeps_through
 from fastlimit.waiting.waiters import TaskWaiter, ThreadWaiter, Waiter
-
-if TYPE_CHECKING:
-    from fastlimit.limiter import Limiter
 
 _POLL_OTHER_PROCESSES = 1.0  # seconds; their refunds, resets and updates cannot wake a waiter here
 _FIRST_WATCH = 0.05  # seconds until the first look for a head whose event loop has stopped; then it doubles
@@ -42,11 +40,11 @@ def timeout_ns(timeout: Seconds | None) -> int:
 
 
 class Acquisition:
-    __slots__ = ("deadline", "for_global", "free", "limiter", "queue", "timeout_ns", "waiter")
+    __slots__ = ("deadline", "for_global", "free", "queue", "timeout_ns", "waiter")
 
-    def __init__(self, limiter: "Limiter", waiter: Waiter, cost: Cost, timeout: Seconds | None) -> None:
-        self.limiter, self.waiter, self.queue = limiter, waiter, queue_of(limiter)
-        self.free = not any(limiter._costs(cost))
+    def __init__(self, queue: WaitQueue, waiter: Waiter, cost: Cost, timeout: Seconds | None) -> None:
+        self.queue, self.waiter = queue, waiter
+        self.free = not any(check_costs(queue.backend, cost))
         self.timeout_ns = timeout_ns(timeout)
         self.deadline = min(self.queue.now() + self.timeout_ns, FOREVER - 1)
         self.for_global = GLOBAL in self.queue.lines
@@ -65,7 +63,7 @@ class Acquisition:
                 queue.leave(self.waiter)
             if self.free or not decision._delay_ns:
                 return decision
-            yield from sleeps_through(decision._delay_ns, self.limiter, self.waiter)
+            yield from sleeps_through(decision._delay_ns, queue.backend.clock, self.waiter)
             if not queue.paused_until(key):
                 return decision
             # A pause has covered its place in the leaky bucket's schedule, so it needs another.
@@ -91,9 +89,8 @@ class Acquisition:
             if was_for_global and not self.for_global:
                 queue.leave(waiter, global_only=True)
             queue.rest(waiter, due)
-            store = self.limiter._store
-            poll = _POLL_OTHER_PROCESSES if store and store._spans_processes else None
-            yield from sleep_until(due, poll, self.limiter, waiter)
+            poll = _POLL_OTHER_PROCESSES if queue.backend.spans_processes else None
+            yield from sleep_until(due, poll, queue.backend.clock, waiter)
 
     def _follow(self, ahead: Ahead | None) -> Generator[Step, Decision | None, None]:
         """Wait to reach the front. That takes no timer, unless there is a deadline or another loop to watch."""
@@ -111,7 +108,7 @@ class Acquisition:
                 yield _GRACE_STEP
             else:
                 until, poll = self.deadline if timed else None, watch if ahead.may_strand else None
-                yield from sleep_until(until, poll, self.limiter, self.waiter)
+                yield from sleep_until(until, poll, queue.backend.clock, self.waiter)
                 watch *= 2
 
     def _ask(self, consume: bool, max_delay_ns: int) -> Steps:
@@ -121,7 +118,7 @@ class Acquisition:
 
     def locked_out(self) -> RateLimitExceeded:
         """For a timeout that passed in waiting for a table's lock."""
-        policy = self.limiter.policies[0]
+        policy = self.queue.backend.policies[0]
         return RateLimitExceeded(make_decision(policy, policy.limit, 0, _GRACE_NS, _GRACE_NS, 0))
 
     @staticmethod
@@ -133,9 +130,14 @@ class Acquisition:
         return RateLimitExceeded(decision)
 
 
-def wait_in_thread(limiter: "Limiter", key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
+def _refund(queue: WaitQueue, decision: Decision) -> None:
+    if calls.settle(queue.backend, decision, 0):
+        queue.wake(key_bytes(decision._key), unpause=False)
+
+
+def wait_in_thread(queue: WaitQueue, key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
     waiter = ThreadWaiter(key_bytes(key))
-    acquisition = Acquisition(limiter, waiter, cost, timeout)
+    acquisition = Acquisition(queue, waiter, cost, timeout)
     steps, answer = acquisition.steps(), None
     try:
         while True:
@@ -145,24 +147,24 @@ def wait_in_thread(limiter: "Limiter", key: Key, cost: Cost, timeout: Seconds | 
                 granted: Decision = finished.value
                 return granted
             if isinstance(step, Ask):
-                answer = limiter._decide(waiter.key, cost, *step)
+                answer = decide(queue.backend, waiter.key, cost, *step)
             elif isinstance(step, Decision):
-                limiter.settle(step, 0)
+                _refund(queue, step)
             else:
                 waiter.sleep(step)
     except BaseException as error:
-        acquisition.queue.leave(waiter, interrupted=not isinstance(error, RateLimitExceeded))
+        queue.leave(waiter, interrupted=not isinstance(error, RateLimitExceeded))
         steps.close()
         if answer and not answer.delay:  # Ctrl-C came between the grant and the return
-            limiter.settle(answer, 0)
+            _refund(queue, answer)
         if isinstance(error, LockTimeout):
             raise acquisition.locked_out() from None
         raise
 
 
-async def wait_in_task(limiter: "Limiter", key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
+async def wait_in_task(queue: WaitQueue, key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
     waiter = TaskWaiter(key_bytes(key))
-    acquisition = Acquisition(limiter, waiter, cost, timeout)
+    acquisition = Acquisition(queue, waiter, cost, timeout)
     steps, answer = acquisition.steps(), None
     try:
         while True:
@@ -172,13 +174,14 @@ async def wait_in_task(limiter: "Limiter", key: Key, cost: Cost, timeout: Second
                 granted: Decision = finished.value
                 return granted
             if isinstance(step, Ask):
-                answer = await limiter.aio._decide(waiter.key, cost, *step)
+                answer = await calls.decide_async(queue.backend, waiter.key, cost, *step)
             elif isinstance(step, Decision):
-                await limiter.aio.settle(step, 0)
+                await calls.settle_async(queue.backend, step, 0)
+                queue.wake(waiter.key, unpause=False)
             else:
                 await waiter.sleep(step)
     except BaseException as error:
-        acquisition.queue.leave(waiter, interrupted=isinstance(error, KeyboardInterrupt))
+        queue.leave(waiter, interrupted=isinstance(error, KeyboardInterrupt))
         steps.close()
         if isinstance(error, LockTimeout):
             raise acquisition.locked_out() from None

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakSet
 
+from fastlimit._core import WaitQueueBase
+from fastlimit.backend import Backend
 from fastlimit.clock import reader
 from fastlimit.waiting.waiters import Waiter
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-
-    from fastlimit.limiter import Limiter
 
 # The heads of the keys' lines also queue here while a per_key=False policy holds them up, or they would all wake
 # for each of its permits.
@@ -65,23 +65,24 @@ class Ahead(NamedTuple):
     may_strand: bool  # some depend on an event loop other than its own
 
 
-class WaitQueue:
-    def __init__(self, limiter: "Limiter") -> None:
-        self.limiter = limiter
-        self.now: Callable[[], int] = reader(limiter._clock)
+class WaitQueue(WaitQueueBase):
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.now: Callable[[], int] = reader(backend.clock)
         self.lines: dict[bytes | None, Line] = {}
         self.blocked: set[AbstractEventLoop] = set()  # by a thread's acquire, made from inside them
         self.pauses: dict[bytes, int] = {}
         self.pause_ends: list[tuple[int, bytes]] = []  # a heap
+        with _lock:
+            _queues.add(self)
 
     def holds(self, key: bytes) -> bool:
-        """Whether a newcomer on the key has anyone or anything to wait behind."""
         return key in self.lines or GLOBAL in self.lines or self.paused_until(key) > 0
 
     def line_up(self, waiter: Waiter, for_global: bool) -> Ahead | None:
         """Join the lines that the waiter is not yet in. None means that it is at the front."""
         with _lock:
-            self.limiter._crowded = True
+            self.crowded = True
             if waiter.blocks:
                 self.blocked.add(waiter.blocks)
             return self._stand_in(waiter.key, waiter) or (self._stand_in(GLOBAL, waiter) if for_global else None)
@@ -157,16 +158,7 @@ class WaitQueue:
             return until if until > now else 0
 
     def _note_crowding(self) -> None:
-        self.limiter._crowded = bool(self.lines or self.pauses)
-
-
-def queue_of(limiter: "Limiter") -> WaitQueue:
-    if limiter._queue is None:
-        with _lock:
-            if limiter._queue is None:
-                limiter._queue = WaitQueue(limiter)
-                _queues.add(limiter._queue)
-    return limiter._queue
+        self.crowded = bool(self.lines or self.pauses)
 
 
 def _drop_waiters() -> None:
@@ -175,7 +167,7 @@ def _drop_waiters() -> None:
     _lock = threading.RLock()
     for queue in list(_queues):
         queue.lines, queue.blocked = {}, set()
-        if clock := queue.limiter._clock:
+        if clock := queue.backend.clock:
             clock._alarms.clear()
 
 

@@ -199,3 +199,11 @@ cdef inline void move(Log* log, const Ring* ring, char* region, uint64_t offset,
     store32(&log.passed, ring.passed)
     store32(&log.newest, ring.newest)
     store(&log.ring, offset << 8 | order)
+
+
+cdef inline bint is_sound(const Log* log, char* region, uint64_t start, uint64_t end) noexcept nogil:
+    cdef uint64_t offset = log.ring >> 8
+    if not MIN_ORDER <= order(log) <= MAX_ORDER + 1 or offset % sizeof(Entry):
+        return False
+    cdef Ring ring = view(log, region)
+    return start <= offset and offset + ring_bytes(order(log)) <= end and length(&ring) <= ring.mask

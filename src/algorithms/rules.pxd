@@ -2,7 +2,8 @@
 
 from libc.stdint cimport uint64_t
 
-from base.arithmetic cimport muldiv_down, muldiv_up
+from base.arithmetic cimport MAX_AMOUNT, muldiv_down, muldiv_up
+from base.atomics cimport Pair
 
 
 cdef enum Algorithm:
@@ -10,6 +11,12 @@ cdef enum Algorithm:
     LEAKY_BUCKET
     WINDOW
     LOG
+
+
+cdef enum:
+    # A bucket's or window's cell is (time, live bit | 22-bit tag | 41-bit amount).
+    AMOUNT_BITS = 41
+    LIVE = 1 << 22
 
 
 cdef struct State:
@@ -28,6 +35,18 @@ cdef struct Rule:  # all words, so that it can be copied with atomic loads
     State step  # buckets: the time that one token takes; otherwise, the shortest segment's
     State span  # buckets: the time that `limit` tokens take
     uint64_t max_debt  # buckets: ns
+
+
+cdef inline Pair pack(State state, uint64_t tag) noexcept nogil:
+    return Pair(state.time, tag << AMOUNT_BITS | state.amount)
+
+
+cdef inline State unpack(Pair cell) noexcept nogil:
+    return State(cell.low, cell.high & MAX_AMOUNT)
+
+
+cdef inline uint64_t tag_in(Pair cell) noexcept nogil:
+    return cell.high >> AMOUNT_BITS
 
 
 cdef inline uint64_t expiry(const Rule* rule, uint64_t now) noexcept nogil:

@@ -2,16 +2,17 @@
 
 from libc.stdint cimport uint64_t
 
-from algorithms cimport counter, log as logs
-from algorithms.rules cimport LOG, State
+from algorithms cimport dispatch
+from algorithms.rules cimport State
 from base.arithmetic cimport saturating_sub
 from base.atomics cimport store
 from decide cimport locked_keys
 from decide.locked_keys cimport KeySlot, LockedKeys
 from table cimport locks, rebuild, sizing
+from table.file_format cimport MAX_POLICIES, Region
 from table.locks cimport Caller
 from table.rebuild cimport DONE, FAILED, FULL, OUTDATED, Status
-from table.shards cimport MAX_POLICIES, Region, Shard, Table, shard_at
+from table.shards cimport Shard, Table, shard_at
 from table.sizing cimport SAMPLE_KEYS
 
 
@@ -36,7 +37,7 @@ cdef inline Status correct(
     Table* table, LockedKeys* locked, AdmittedHit hit, const uint64_t* costs, Caller* caller
 ) noexcept nogil:
     cdef uint64_t more[MAX_POLICIES]
-    cdef uint64_t policy
+    cdef uint64_t policy, tag
     for policy in range(table.policy_count):
         more[policy] = saturating_sub(costs[policy], hit.costs[policy]) if locked.rules[policy].count else 0
     cdef Status room = locked_keys.reserve(table, locked, more, True, caller)
@@ -46,21 +47,11 @@ cdef inline Status correct(
         locked_keys.charge(locked, policy, more[policy])
     for policy in range(table.policy_count):
         if costs[policy] < hit.costs[policy]:
-            refund(locked, policy, hit.receipts[policy], hit.costs[policy] - costs[policy])
+            tag = locked_keys.tag_for(locked, policy)
+            dispatch.refund(&locked.views[policy], hit.receipts[policy], hit.costs[policy] - costs[policy], tag)
     if is_counted(table, locked) and sizing.idle_at(table, &locked.keys[0].shard, locked.keys[0].slot) <= locked.now:
         forget(table, locked)
     return DONE
-
-
-cdef inline void refund(LockedKeys* locked, uint64_t policy, State receipt, uint64_t cost) noexcept nogil:
-    cdef State state
-    if not locked_keys.key_of(locked, policy).slot or counter.idle_at(&locked.rules[policy], receipt) <= locked.now:
-        return
-    if locked.rules[policy].algorithm == LOG:
-        logs.refund(locked_keys.log_of(locked, policy), &locked.rings[policy], receipt.time, cost)
-    else:
-        state = locked_keys.state_of(locked, policy)
-        locked_keys.set_state(locked, policy, counter.refunded(&locked.rules[policy], state, locked.now, receipt, cost))
 
 
 cdef inline bint reset(Table* table, uint64_t fingerprint, Caller* caller) noexcept nogil:
@@ -81,12 +72,8 @@ cdef inline void forget(const Table* table, LockedKeys* locked) noexcept nogil:
     cdef KeySlot* key = &locked.keys[0]
     cdef uint64_t policy
     for policy in range(table.policy_count):
-        if locked.rules[policy].is_global:
-            continue
-        if locked.rules[policy].algorithm == LOG:
-            logs.forget(locked_keys.log_of(locked, policy))
-        else:
-            locked_keys.set_state(locked, policy, State(0, 0))
+        if not locked.rules[policy].is_global:
+            dispatch.forget(&locked.views[policy], locked_keys.tag_for(locked, policy))
     cdef Region* region = key.shard.region
     region.forgotten += 1
     store(&key.slot.forgotten, True)

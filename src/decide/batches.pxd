@@ -12,8 +12,10 @@ from decide.fast_path cimport Lookup
 from decide.outcomes cimport UNDECIDED, Request, Verdict
 from hashing cimport fingerprint
 from hashing.fingerprint cimport Secrets
+from table cimport file_format
+from table.file_format cimport CACHE_LINE
 from table.locks cimport Caller
-from table.shards cimport CACHE_LINE, Shard, Table, home, read_clock, shard_at, shard_index, slot_at
+from table.shards cimport Shard, Table, read_clock, shard_at, shard_index, slot_at
 
 
 cdef enum:
@@ -80,6 +82,6 @@ cdef inline void __fastcall hash_group(
 
 cdef inline void __fastcall fetch(const Table* table, uint64_t key) noexcept nogil:
     cdef Shard shard = shard_at(table, shard_index(table, key))
-    cdef char* slot = <char*>slot_at(&shard, home(&shard, key))
+    cdef char* slot = <char*>slot_at(&shard, file_format.home(key, shard.capacity))
     prefetch(slot)
     prefetch(slot + CACHE_LINE)

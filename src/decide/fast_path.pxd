@@ -1,18 +1,16 @@
-"""Deciding for a known key under one policy, which is most calls. Anything unusual is left to `general`."""
+"""Deciding for a known key under one policy, which is most calls. Anything unusual is left to `locked_path`."""
 
 from libc.stdint cimport uint64_t
 
-from algorithms cimport counter, log as logs
-from algorithms.log cimport Log, Ring
-from algorithms.rules cimport Rule, State
+from algorithms cimport dispatch
+from algorithms.dispatch cimport View
+from algorithms.rules cimport LIVE, Rule, State, pack, tag_in, unpack
 from base cimport uptime
 from base.atomics cimport Pair, compare_and_swap_pair, increment, load, load_pair, order_loads, unlikely
-from decide.outcomes cimport ALLOWED, REFUSED, UNDECIDED, Outcome, Request, Verdict, describe_counter, describe_log
+from decide.outcomes cimport ALLOWED, REFUSED, UNDECIDED, Outcome, Request, Verdict, describe, describe_counter
 from table cimport locks, sweep
-from table.shards cimport (
-    GLOBAL_FINGERPRINT, LIVE, Region, Shard, Slot, Table, cells, pack, probe, read_clock, read_clock_in, rules_of,
-    shard_at, shard_index, tag_in, tag_of, unpack,
-)
+from table.file_format cimport GLOBAL_FINGERPRINT, Slot
+from table.shards cimport Shard, Table, cells, probe, read_clock, read_clock_in, rules_of, shard_at, shard_index, tag_of
 
 
 cdef struct Lookup:
@@ -24,7 +22,7 @@ cdef struct Lookup:
 cdef inline Verdict __fastcall decide(Table* table, Request request, Outcome* outcome) noexcept nogil:
     if table.lock_free:
         return lock_free(table, locate(table, request.fingerprint), request, outcome)
-    return one_log(table, request, outcome) if table.policy_count == 1 else UNDECIDED
+    return under_lock(table, request, outcome) if table.policy_count == 1 else UNDECIDED
 
 
 cdef inline uint64_t index_of(const Table* table, uint64_t fingerprint) noexcept nogil:
@@ -73,12 +71,12 @@ cdef inline Verdict __fastcall lock_free(Table* table, Lookup lookup, Request re
     cdef bint fenced = False
     cdef State after
     while True:
-        wait = counter.attempt_within(rule, unpack(seen), now, cost, request.max_delay, &after)
+        wait = dispatch.attempt_within(rule, unpack(seen), now, cost, request.max_delay, &after)
         if outcome:
             describe_counter(outcome, rule, after if request.consume and not wait else unpack(seen), now)
             outcome.policy, outcome.wait, outcome.version = 0, wait, version
-            outcome.delay = 0 if wait else counter.delay(rule, unpack(seen), now)
-            outcome.receipts[0] = counter.receipt(rule, after, now, cost)
+            outcome.delay = 0 if wait else dispatch.delay(rule, unpack(seen), now)
+            outcome.receipts[0] = dispatch.receipt(rule, after, now, cost)
         # Only now, after the clock and the rule were read, does this show that they belong with the state.
         order_loads()
         if unlikely(tag_in(seen) != tag or not in_force(table, version, now)):
@@ -97,8 +95,8 @@ cdef inline Verdict __fastcall lock_free(Table* table, Lookup lookup, Request re
     return REFUSED if wait else ALLOWED
 
 
-cdef inline Verdict __fastcall one_log(Table* table, Request request, Outcome* outcome) noexcept nogil:
-    """A log or a sliding window, if its shard's lock is free and its ring has room."""
+cdef inline Verdict __fastcall under_lock(Table* table, Request request, Outcome* outcome) noexcept nogil:
+    """A policy that is not a counter, if its shard's lock is free and it needs no more memory."""
     cdef uint64_t* lock = &table.locks[index_of(table, request.fingerprint)]
     if unlikely(not locks.acquire_if_free(table, lock)):
         return UNDECIDED
@@ -108,28 +106,26 @@ cdef inline Verdict __fastcall one_log(Table* table, Request request, Outcome* o
     if not unlikely(lookup.slot == NULL or lookup.slot.forgotten):
         now = read_clock_in(table, lookup.shard.region, request.reading)
         if not unlikely(not in_force(table, lookup.shard.region.version, now)):
-            verdict = decide_log(table, &lookup, now, request, outcome)
+            verdict = decide_one(table, &lookup, now, request, outcome)
     locks.release(lock)
     sweep.if_due(table, now)
     return verdict
 
 
-cdef inline Verdict __fastcall decide_log(
+cdef inline Verdict __fastcall decide_one(
     const Table* table, Lookup* lookup, uint64_t now, Request request, Outcome* outcome
 ) noexcept nogil:
-    cdef Region* region = lookup.shard.region
-    cdef Log* log = <Log*>lookup.cell
-    cdef uint64_t version = region.version, cost = request.costs[0], until = 0
-    cdef const Rule* rule = rules_of(table, version)
-    cdef Ring ring = logs.view_at(log, <char*>region, now)
-    cdef uint64_t wait = logs.wait(rule, &ring, now, cost)
+    cdef View view
+    cdef uint64_t version = lookup.shard.region.version, cost = request.costs[0]
+    cdef State receipt = State(0, 0)
+    dispatch.look(&view, rules_of(table, version), lookup.cell, <char*>lookup.shard.region, now)
+    cdef uint64_t wait = dispatch.wait(&view, cost, request.max_delay)
     if request.consume and cost and not wait:
-        until = logs.next_expiry(rule, &ring, now, load(&table.header.since[version & 1]))
-        if unlikely(logs.must_grow(&ring, until)):
+        if unlikely(dispatch.growth(&view, cost, load(&table.header.since[version & 1]))):
             return UNDECIDED
-        logs.charge(log, &ring, until, cost)
+        receipt = dispatch.charge(&view, cost, tag_of(&lookup.shard, version))
     if outcome:
-        describe_log(outcome, rule, &ring, now)
+        describe(outcome, &view)
         outcome.policy, outcome.wait, outcome.delay, outcome.version = 0, wait, 0, version
-        outcome.receipts[0] = State(until, 0)
+        outcome.receipts[0] = receipt
     return REFUSED if wait else ALLOWED

@@ -1,17 +1,18 @@
-"""One key's state under its shard's lock, beside the site's if the limiter has per_key=False policies."""
+"""One key's state under its shard's lock, beside that of any per_key=False policies, whose key is constant."""
 
 from libc.stdint cimport uint64_t
 
-from algorithms cimport counter, log as logs
-from algorithms.log cimport Entry, Log, Ring
-from algorithms.rules cimport LOG, Rule, State
-from base.atomics cimport Pair, increment, load, load_pair, store, store_pair, unlikely
+from algorithms cimport dispatch
+from algorithms.dispatch cimport FIRST_HEAP_BYTES, View
+from algorithms.rules cimport Rule, State, pack
+from base.atomics cimport Pair, increment, load, store, unlikely
 from table cimport locks, rebuild, sizing, sweep, update
+from table.file_format cimport GLOBAL_FINGERPRINT, MAX_POLICIES, Region, Slot
 from table.locks cimport Caller
 from table.rebuild cimport DONE, FULL, Status
 from table.shards cimport (
-    GLOBAL_FINGERPRINT, MAX_POLICIES, Shard, Slot, Table, cells, freeze, pack, probe, read_clock_in, rules_of, serves,
-    shard_at, shard_index, tag_of, thaw, unpack, version_start,
+    Shard, Table, cells, freeze, probe, read_clock_in, rules_of, serves, shard_at, shard_index, tag_of, thaw,
+    version_start,
 )
 from table.sizing cimport Load
 
@@ -30,8 +31,7 @@ cdef struct LockedKeys:
     const Rule* rules
     uint64_t since
     uint64_t now
-    Entry blank  # the ring of a new key
-    Ring rings[MAX_POLICIES]  # of the policies that are logs
+    View views[MAX_POLICIES]
 
 
 cdef inline bint __fastcall enter(
@@ -42,8 +42,7 @@ cdef inline bint __fastcall enter(
     locked.first, locked.last = not table.has_keys, table.has_global
     locked.keys[0].shard.index, locked.keys[0].fingerprint = shard_index(table, fingerprint), fingerprint
     locked.keys[1].shard.index, locked.keys[1].fingerprint = table.shards, GLOBAL_FINGERPRINT
-    locked.blank = Entry(0, 0)
-    for side in range(locked.first, locked.last + 1):  # always the key's, then the site's, then the arena's
+    for side in range(locked.first, locked.last + 1):  # Locks are taken in this order, and the arena's last.
         if not locks.acquire(table, &table.locks[locked.keys[side].shard.index], caller):
             if side > locked.first:
                 locks.release(&table.locks[locked.keys[0].shard.index])
@@ -61,7 +60,7 @@ cdef inline bint __fastcall enter(
         if not unlikely(load(&table.header.version) != locked.version):
             break
     locked.rules = rules_of(table, locked.version)
-    view_rings(table, locked)
+    look(table, locked)
     return True
 
 
@@ -84,67 +83,41 @@ cdef inline KeySlot* key_of(LockedKeys* locked, uint64_t policy) noexcept nogil:
     return &locked.keys[locked.rules[policy].is_global]
 
 
-cdef inline Pair* cell_of(LockedKeys* locked, uint64_t policy) noexcept nogil:
-    cdef KeySlot* key = key_of(locked, policy)
-    return &cells(&key.shard, key.slot)[policy]
+cdef inline uint64_t tag_for(LockedKeys* locked, uint64_t policy) noexcept nogil:
+    return tag_of(&key_of(locked, policy).shard, locked.version)
 
 
-cdef inline Log* log_of(LockedKeys* locked, uint64_t policy) noexcept nogil:
-    return <Log*>cell_of(locked, policy)
-
-
-cdef inline void __fastcall view_rings(const Table* table, LockedKeys* locked) noexcept nogil:
+cdef inline void __fastcall look(const Table* table, LockedKeys* locked) noexcept nogil:
     cdef uint64_t policy
     cdef KeySlot* key
+    cdef Pair* cell
     for policy in range(table.policy_count):
         key = key_of(locked, policy)
-        if locked.rules[policy].algorithm == LOG and key.slot:
-            locked.rings[policy] = logs.view_at(log_of(locked, policy), <char*>key.shard.region, locked.now)
-        else:
-            locked.rings[policy] = Ring(&locked.blank, 0, 0, 0)
-
-
-cdef inline State state_of(LockedKeys* locked, uint64_t policy) noexcept nogil:
-    return unpack(load_pair(cell_of(locked, policy))) if key_of(locked, policy).slot else State(0, 0)
-
-
-cdef inline void set_state(LockedKeys* locked, uint64_t policy, State state) noexcept nogil:
-    store_pair(cell_of(locked, policy), pack(state, tag_of(&key_of(locked, policy).shard, locked.version)))
+        cell = &cells(&key.shard, key.slot)[policy] if key.slot else NULL
+        dispatch.look(&locked.views[policy], &locked.rules[policy], cell, <char*>key.shard.region, locked.now)
 
 
 cdef inline State __fastcall charge(LockedKeys* locked, uint64_t policy, uint64_t cost) noexcept nogil:
     """Record a cost, whether or not it fits, and return its receipt. A key without a slot goes uncounted."""
-    cdef const Rule* rule = &locked.rules[policy]
     cdef KeySlot* key = key_of(locked, policy)
-    cdef State after
     if not cost or not key.slot:
         return State(0, 0)
     if unlikely(key.slot.forgotten):
         key.slot.forgotten = False
         key.shard.region.forgotten -= 1
-    if rule.algorithm == LOG:
-        after = State(next_expiry(locked, policy), 0)
-        logs.charge(log_of(locked, policy), &locked.rings[policy], after.time, cost)
-        return after
-    after = counter.charged(rule, state_of(locked, policy), locked.now, cost)
-    set_state(locked, policy, after)
-    return counter.receipt(rule, after, locked.now, cost)
+    growth(locked, policy, cost)
+    return dispatch.charge(&locked.views[policy], cost, tag_for(locked, policy))
 
 
-cdef inline uint64_t next_expiry(LockedKeys* locked, uint64_t policy) noexcept nogil:
-    return logs.next_expiry(&locked.rules[policy], &locked.rings[policy], locked.now, locked.since)
-
-
-cdef inline bint must_grow(LockedKeys* locked, uint64_t policy, uint64_t cost) noexcept nogil:
-    cdef const Ring* ring = &locked.rings[policy]
-    return locked.rules[policy].algorithm == LOG and cost and logs.must_grow(ring, next_expiry(locked, policy))
+cdef inline uint64_t __fastcall growth(LockedKeys* locked, uint64_t policy, uint64_t cost) noexcept nogil:
+    return dispatch.growth(&locked.views[policy], cost, locked.since)
 
 
 cdef inline bint __fastcall is_ready(const Table* table, LockedKeys* locked, const uint64_t* costs) noexcept nogil:
     """Whether the costs can be charged with no new memory: nearly always, for a known key."""
     cdef uint64_t policy
     for policy in range(table.policy_count):
-        if not key_of(locked, policy).slot or must_grow(locked, policy, costs[policy]):
+        if not key_of(locked, policy).slot or growth(locked, policy, costs[policy]):
             return False
     return True
 
@@ -152,7 +125,7 @@ cdef inline bint __fastcall is_ready(const Table* table, LockedKeys* locked, con
 cdef inline Status reserve(
     Table* table, LockedKeys* locked, const uint64_t* costs, bint take, Caller* caller
 ) noexcept nogil:
-    """Find the slots and rings that charging the costs will need. FULL means that a new key has no lookup."""
+    """Find the slots and heap that charging the costs will need. FULL means that a new key has no lookup."""
     cdef uint64_t side
     cdef Status status = DONE
     for side in reversed(range(locked.first, locked.last + 1)):
@@ -172,60 +145,52 @@ cdef inline Status reserve_key(
         status = make_room(table, locked, key, extra, caller)
     if status == DONE and take:
         if key.slot:
-            grow_rings(table, locked, key, costs)
+            grow(table, locked, key, costs)
         else:
             insert(table, locked, key)
-        view_rings(table, locked)
+        look(table, locked)
     if status == FULL and take:
         increment(&table.header.overflowed)
         caller.overflowed = True
-    return DONE if status == FULL and key.slot else status  # a known key's log merges instead
+    return DONE if status == FULL and key.slot else status  # A known key can be charged without growing.
 
 
 cdef inline Load needs(const Table* table, LockedKeys* locked, KeySlot* key, const uint64_t* costs) noexcept nogil:
     cdef Load extra = Load(0, 0)
     cdef uint64_t policy
     for policy in range(table.policy_count):
-        # The site takes its place with the first charge of any kind, before a flood of keys can.
+        # A global budget takes its slot at the first charge of any kind, before a flood of keys can.
         if costs[policy] and (key.shard.index == table.shards or not locked.rules[policy].is_global):
             extra.keys = not key.slot
-        if not sizing.is_log(table, &key.shard, policy):
-            continue
-        if not key.slot:
-            extra.heap += sizing.MIN_RING_BYTES
-        elif must_grow(locked, policy, costs[policy]):
-            extra.heap += logs.ring_bytes(logs.order(log_of(locked, policy)) + 1)
+        if serves(table, &key.shard, &locked.rules[policy]) and not dispatch.is_counter(&locked.rules[policy]):
+            extra.heap += growth(locked, policy, costs[policy]) if key.slot else <uint64_t>FIRST_HEAP_BYTES
     return extra if extra.keys or key.slot else Load(0, 0)
 
 
 cdef inline Status make_room(Table* table, LockedKeys* locked, KeySlot* key, Load extra, Caller* caller) noexcept nogil:
     cdef Status status = rebuild.make_room(table, &key.shard, extra, locked.version, locked.now, caller)
-    while status == FULL and table.has_logs and sweep.if_due(table, locked.now):  # others may hold idle memory
+    while status == FULL and table.has_heap and sweep.if_due(table, locked.now):  # others may hold idle memory
         status = rebuild.make_room(table, &key.shard, extra, locked.version, locked.now, caller)
     find(table, key)
-    view_rings(table, locked)
+    look(table, locked)
     return status
 
 
 cdef inline void insert(const Table* table, LockedKeys* locked, KeySlot* key) noexcept nogil:
     cdef Slot* slot = probe(&key.shard, key.fingerprint, 0)
-    cdef Pair blank = pack(State(0, 0), tag_of(&key.shard, locked.version))
-    cdef uint64_t policy, offset
-    key.shard.region.keys += 1
+    cdef Region* region = key.shard.region
+    cdef uint64_t policy
+    region.keys += 1
     for policy in range(table.policy_count):
-        if sizing.is_log(table, &key.shard, policy):
-            offset = rebuild.take_heap(key.shard.region, logs.MIN_ORDER)
-            logs.create(<Log*>&cells(&key.shard, slot)[policy], <char*>key.shard.region, offset)
-        else:
-            cells(&key.shard, slot)[policy] = blank
+        cells(&key.shard, slot)[policy] = pack(State(0, 0), tag_of(&key.shard, locked.version))
+        if serves(table, &key.shard, &locked.rules[policy]):
+            dispatch.create(&locked.rules[policy], &cells(&key.shard, slot)[policy], <char*>region, &region.heap_top)
     store(&slot.fingerprint, key.fingerprint)
     key.slot = slot
 
 
-cdef inline void grow_rings(const Table* table, LockedKeys* locked, KeySlot* key, const uint64_t* costs) noexcept nogil:
-    cdef uint64_t policy, order, offset
+cdef inline void grow(const Table* table, LockedKeys* locked, KeySlot* key, const uint64_t* costs) noexcept nogil:
+    cdef uint64_t policy
     for policy in range(table.policy_count):
-        if serves(table, &key.shard, &locked.rules[policy]) and must_grow(locked, policy, costs[policy]):
-            order = logs.order(log_of(locked, policy)) + 1
-            offset = rebuild.take_heap(key.shard.region, order)
-            logs.move(log_of(locked, policy), &locked.rings[policy], <char*>key.shard.region, offset, order)
+        if serves(table, &key.shard, &locked.rules[policy]) and growth(locked, policy, costs[policy]):
+            dispatch.grow(&locked.views[policy], <char*>key.shard.region, &key.shard.region.heap_top)

@@ -2,16 +2,18 @@
 
 from libc.stdint cimport uint64_t
 
-from algorithms cimport counter, log as logs
-from algorithms.rules cimport LOG, Rule, State
+from algorithms cimport dispatch
+from algorithms.dispatch cimport View
+from algorithms.rules cimport State
 from base.arithmetic cimport SECOND, saturating_sub
 from base.atomics cimport unlikely
-from decide cimport locked_keys
+from decide cimport locked_keys, outcomes
 from decide.locked_keys cimport LockedKeys
-from decide.outcomes cimport ALLOWED, REFUSED, UNDECIDED, Outcome, Request, Verdict, describe_counter, describe_log
+from decide.outcomes cimport ALLOWED, REFUSED, UNDECIDED, Outcome, Request, Verdict
+from table.file_format cimport Region
 from table.locks cimport Caller
 from table.rebuild cimport DONE, FAILED, FULL, Status
-from table.shards cimport Region, Table
+from table.shards cimport Table
 
 
 cdef inline Verdict decide(Table* table, Request request, Outcome* outcome, Caller* caller) noexcept nogil:
@@ -19,18 +21,15 @@ cdef inline Verdict decide(Table* table, Request request, Outcome* outcome, Call
     cdef LockedKeys locked
     cdef uint64_t policy, wait, longest = 0, blocker = 0, delay = 0
     cdef Status room = DONE
-    cdef const Rule* rule
-    cdef State state, after
+    cdef const View* view
+    cdef State state
     if not locked_keys.enter(table, &locked, request.fingerprint, request.reading, caller):
         return UNDECIDED
     for policy in range(table.policy_count):
-        rule = &locked.rules[policy]
-        if rule.algorithm == LOG:
-            wait = logs.wait(rule, &locked.rings[policy], locked.now, request.costs[policy])
-        else:
-            state = locked_keys.state_of(&locked, policy)
-            wait = counter.attempt_within(rule, state, locked.now, request.costs[policy], request.max_delay, &after)
-            delay = max(delay, counter.delay(rule, state, locked.now))
+        view = &locked.views[policy]
+        wait = dispatch.wait(view, request.costs[policy], request.max_delay)
+        if outcome:
+            delay = max(delay, dispatch.delay(view.rule, dispatch.state_in(view), locked.now))
         if wait > longest:
             longest, blocker = wait, policy
     if not longest and unlikely(not locked_keys.is_ready(table, &locked, request.costs)):
@@ -55,10 +54,7 @@ cdef inline Verdict decide(Table* table, Request request, Outcome* outcome, Call
 
 cdef inline void describe(Outcome* outcome, LockedKeys* locked, uint64_t policy) noexcept nogil:
     outcome.policy = policy
-    if locked.rules[policy].algorithm == LOG:
-        describe_log(outcome, &locked.rules[policy], &locked.rings[policy], locked.now)
-    else:
-        describe_counter(outcome, &locked.rules[policy], locked_keys.state_of(locked, policy), locked.now)
+    outcomes.describe(outcome, &locked.views[policy])
 
 
 cdef inline void describe_scarcest(Outcome* outcome, const Table* table, LockedKeys* locked) noexcept nogil:

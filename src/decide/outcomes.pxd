@@ -2,8 +2,8 @@
 
 from libc.stdint cimport uint64_t
 
-from algorithms cimport counter, log as logs
-from algorithms.log cimport Ring
+from algorithms cimport dispatch
+from algorithms.dispatch cimport View
 from algorithms.rules cimport Rule, State
 from base.arithmetic cimport saturating_sub
 
@@ -11,7 +11,7 @@ from base.arithmetic cimport saturating_sub
 cdef enum Verdict:
     REFUSED
     ALLOWED
-    UNDECIDED  # from a shortcut: take the general path; from that: it failed, and the Caller says why
+    UNDECIDED  # The fast path leaves it to the locked path; or that one failed, and the Caller says why.
 
 
 cdef struct Request:
@@ -37,11 +37,11 @@ cdef inline void __fastcall describe_counter(
     Outcome* outcome, const Rule* rule, State state, uint64_t now
 ) noexcept nogil:
     outcome.limit = rule.limit
-    outcome.remaining = saturating_sub(rule.limit, counter.used(rule, state, now))
-    outcome.reset_after = counter.reset_after(rule, state, now)
+    outcome.remaining = saturating_sub(rule.limit, dispatch.used(rule, state, now))
+    outcome.reset_after = dispatch.reset_after(rule, state, now)
 
 
-cdef inline void describe_log(Outcome* outcome, const Rule* rule, const Ring* ring, uint64_t now) noexcept nogil:
-    outcome.limit = rule.limit
-    outcome.remaining = saturating_sub(rule.limit, logs.used(ring))
-    outcome.reset_after = saturating_sub(logs.idle_at(ring), now)
+cdef inline void __fastcall describe(Outcome* outcome, const View* view) noexcept nogil:
+    outcome.limit = view.rule.limit
+    outcome.remaining = saturating_sub(view.rule.limit, dispatch.used_in(view))
+    outcome.reset_after = dispatch.reset_after_in(view)

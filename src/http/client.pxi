@@ -114,6 +114,7 @@ cdef class ClientFinder:
     cdef HeaderReader header, unexpected
     cdef HeaderReader rival  # X-Forwarded-For, unless that is `header`
     cdef object split  # makes the header a list of hops; None if commas do that
+    cdef object warn_of_proxy, warn_of_unknown  # Each is called at most once.
     cdef bint warned_of_proxy, warned_of_unknown
 
     def __init__(
@@ -126,10 +127,12 @@ cdef class ClientFinder:
         split,
         bytes private not None,
         HeaderReader unexpected not None,
+        warn_of_proxy,
+        warn_of_unknown,
     ):
         self.hops, self.proxies, self.ipv6_prefix = hops, proxies, ipv6_prefix
         self.header, self.split, self.private, self.unexpected = header, split, private, unexpected
-        self.rival = rival
+        self.rival, self.warn_of_proxy, self.warn_of_unknown = rival, warn_of_proxy, warn_of_unknown
 
     def __call__(self, request):
         return self.key_of(request)
@@ -152,12 +155,12 @@ cdef class ClientFinder:
                 known = not self.is_planted(source, &address)
         elif known and not self.warned_of_proxy and is_among(&address, self.private) and self.unexpected.read(source):
             self.warned_of_proxy = True
-            self._warn_of_proxy()
+            self.warn_of_proxy()
         if known:
             return address_key(address, self.ipv6_prefix)
         if not self.warned_of_unknown:
             self.warned_of_unknown = True
-            self._warn_of_unknown()
+            self.warn_of_unknown()
         return "unknown"
 
     @cython.final

@@ -17,7 +17,7 @@ cdef class RequestHit:
     cdef dict fields
 
     def __init__(self):
-        raise TypeError("hits come from a guard")
+        raise TypeError("hits come from a request limit")
 
 
 def x_ratelimit_fields(limiter, Decision decision not None, uint64_t now_ns):

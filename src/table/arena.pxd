@@ -11,8 +11,9 @@ from libc.stdlib cimport free, malloc
 from base cimport system
 from base.arithmetic cimport round_up, saturating_sub
 from base.atomics cimport load, store
-from table cimport files, owners
-from table.shards cimport CACHE_LINE, MAX_SHARDS, Chunk, Region, Shard, Table, shard_at
+from table cimport file_format, files, owners
+from table.file_format cimport CACHE_LINE, MAX_SHARDS, Region
+from table.shards cimport Chunk, Shard, Table, shard_at
 
 
 cdef enum:
@@ -29,8 +30,7 @@ cdef inline uint64_t size_of(const Shard* shard) noexcept nogil:
 
 
 cdef inline uint64_t share(const Table* table) noexcept nogil:
-    """An equal part of the budget for each shard, and one for a rebuild."""
-    return table.budget // (table.shards + 1 + table.has_global) // CACHE_LINE * CACHE_LINE
+    return file_format.share(table.budget, table.shards, table.has_global)
 
 
 cdef inline bint keeps_pages(const Table* table) noexcept nogil:
@@ -49,12 +49,13 @@ cdef inline uintptr_t end_of(const Table* table, const Shard* shard) noexcept no
 
 cdef inline uint64_t allowance(const Table* table, const Shard* shard) noexcept nogil:
     """The largest region that the shard may take, leaving room to rebuild any shard afterwards."""
-    if not table.has_logs:
+    if not table.has_heap:
         return share(table)
     # One key's log may dwarf all the rest, so these shards draw on the budget as they need.
     cdef uint64_t used = load(&table.header.used)
     cdef uint64_t spare = saturating_sub(table.budget, saturating_sub(used, size_of(shard)))
-    cdef uint64_t most = min(saturating_sub(table.budget, used), saturating_sub(spare, load(&table.header.largest)), spare // 2)
+    cdef uint64_t most = min(saturating_sub(table.budget, used), saturating_sub(spare, load(&table.header.largest)))
+    most = min(most, spare // 2)
     return most - most % CACHE_LINE
 
 

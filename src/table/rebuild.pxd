@@ -6,17 +6,16 @@ The old region is valid until that store and the new one after it. The shard's l
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memset
 
-from algorithms cimport log as logs
-from algorithms.log cimport Log, Ring
+from algorithms cimport dispatch
+from algorithms.dispatch cimport View
+from algorithms.rules cimport LIVE, Rule, State, pack
 from base.arithmetic cimport NEVER, SECOND, saturating_sub
-from base.atomics cimport load_pair, store
-from table cimport arena, locks, sizing
+from base.atomics cimport Pair
+from table cimport arena, file_format, locks, sizing
 from table.arena cimport Span
+from table.file_format cimport Region, Slot
 from table.locks cimport Caller
-from table.shards cimport (
-    LIVE, Region, Shard, Slot, Table, cells, freeze, heap_start, new_shard, pack, probe, publish, rules_of, slot_at,
-    tag_of, unpack,
-)
+from table.shards cimport Shard, Table, cells, freeze, new_shard, probe, publish, rules_of, serves, slot_at, tag_of
 from table.sizing cimport Load, Plan, RebuildOptions, Survey
 
 
@@ -41,8 +40,8 @@ cdef inline Status make_room(
     Table* table, Shard* shard, Load extra, uint64_t version, uint64_t now, Caller* caller
 ) noexcept nogil:
     cdef Region* region = shard.region
-    if region and now < region.room_at and arena.allowance(table, shard) <= region.full_within + region.full_within // 16:
-        return FULL  # nothing has changed since it last failed
+    if region and now < region.room_at and arena.allowance(table, shard) <= region.full_within * 17 // 16:
+        return FULL  # Nothing has changed since it last failed.
     if not locks.acquire(table, &table.header.arena_lock, caller):
         return FAILED
     cdef Status status = rebuild(table, shard, extra, version, now, &caller.error)
@@ -54,7 +53,7 @@ cdef inline Status rebuild(
     Table* table, Shard* shard, Load extra, uint64_t version, uint64_t now, int* error
 ) noexcept nogil:
     """Needs the arena lock too."""
-    if table.has_logs:  # its allowance depends on the counts, which a holder of this lock may have died before making
+    if table.has_heap:  # The allowance depends on totals, which a killed holder of this lock may have left stale.
         arena.recount(table)
     cdef uint64_t allowance = arena.allowance(table, shard)
     cdef RebuildOptions options = RebuildOptions(now, idle_cutoff(table, now), True)
@@ -82,7 +81,7 @@ cdef inline Status rebuild(
 
     table.header.generations += 1
     cdef uint64_t generation = table.header.generations % LIVE
-    cdef uint64_t slots_end = heap_start(table, plan.capacity, plan.padded)
+    cdef uint64_t slots_end = file_format.heap_start(table.stride, plan.capacity, plan.padded)
     cdef Shard fresh = new_shard(table, shard.index, region, plan.capacity, generation, plan.padded)
     memset(region, 0, slots_end)
     region.bytes, region.max_keys, region.version = plan.bytes, plan.max_keys, version
@@ -104,18 +103,13 @@ cdef inline uint64_t next_look(const Region* region, uint64_t expected, uint64_t
     return min(expected, now + SECOND + region.bytes * RECHECK_NS_PER_BYTE)
 
 
-cdef inline uint64_t take_heap(Region* region, uint64_t order) noexcept nogil:
-    cdef uint64_t offset = region.heap_top
-    store(&region.heap_top, offset + logs.ring_bytes(order))
-    return offset
-
-
 cdef inline void copy_keys(Table* table, const Shard* old, Shard* new, RebuildOptions options) noexcept nogil:
-    cdef uint64_t index, policy, order, tag = tag_of(new, new.region.version) | LIVE
+    cdef uint64_t index, policy, tag = tag_of(new, new.region.version) | LIVE
     cdef Slot* source
     cdef Slot* target
-    cdef Log* log
-    cdef Ring ring
+    cdef const Rule* rule
+    cdef Pair* cell
+    cdef View view
     for index in range(old.capacity):
         source = slot_at(old, index)
         if not source.fingerprint or sizing.freeze_if_idle(table, old, source, options.cutoff):
@@ -125,14 +119,13 @@ cdef inline void copy_keys(Table* table, const Shard* old, Shard* new, RebuildOp
         target.fingerprint = source.fingerprint
         new.region.keys += 1
         for policy in range(table.policy_count):
-            if sizing.is_log(table, old, policy):
-                log = <Log*>&cells(old, source)[policy]
-                ring = logs.view_at(log, <char*>old.region, options.now)
-                order = logs.order_for_copy(&rules_of(table, new.region.version)[policy], log, &ring, options.roomy)
-                log = <Log*>&cells(new, target)[policy]
-                logs.move(log, &ring, <char*>new.region, take_heap(new.region, order), order)
+            rule = &rules_of(table, new.region.version)[policy]
+            cell = &cells(new, target)[policy]
+            if serves(table, old, rule):
+                dispatch.look(&view, rule, &cells(old, source)[policy], <char*>old.region, options.now)
+                dispatch.copy(&view, cell, <char*>new.region, &new.region.heap_top, tag, options.roomy)
             else:
-                cells(new, target)[policy] = pack(unpack(load_pair(&cells(old, source)[policy])), tag)
+                cell[0] = pack(State(0, 0), tag)
 
 
 cdef inline void replace(Table* table, Shard* shard, Shard fresh) noexcept nogil:

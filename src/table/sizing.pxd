@@ -2,14 +2,13 @@
 
 from libc.stdint cimport uint64_t
 
-from algorithms cimport counter, log as logs
-from algorithms.log cimport Log, Ring
-from algorithms.rules cimport LOG, Rule
+from algorithms cimport dispatch
+from algorithms.dispatch cimport FIRST_HEAP_BYTES, View
+from algorithms.rules cimport Rule
 from base.arithmetic cimport NEVER, muldiv_down, round_up
-from base.atomics cimport Pair, load_pair
-from table.shards cimport (
-    CACHE_LINE, Region, Shard, Slot, Table, cells, freeze, heap_start, rules_of, serves, slot_at, unpack,
-)
+from table cimport file_format
+from table.file_format cimport CACHE_LINE, Region, Slot
+from table.shards cimport Shard, Table, cells, freeze, rules_of, serves, slot_at
 
 
 cdef enum:
@@ -23,12 +22,11 @@ cdef enum:
     HEAP_PER_KEY = 1024
     NEWCOMER_RESERVE = 8  # new keys leave this fraction of the heap to the logs of known ones
     MAX_KEYS = 1 << 30
-    MIN_RING_BYTES = 16 << logs.MIN_ORDER
 
 
 cdef struct Load:
     uint64_t keys
-    uint64_t heap  # bytes of rings
+    uint64_t heap  # bytes
 
 
 cdef struct RebuildOptions:  # of a rebuild
@@ -51,28 +49,20 @@ cdef struct Plan:
     bint ample
 
 
-cdef inline bint is_log(const Table* table, const Shard* shard, uint64_t policy) noexcept nogil:
-    return table.rules[0][policy].algorithm == LOG and serves(table, shard, &table.rules[0][policy])
-
-
 cdef inline uint64_t idle_at(const Table* table, const Shard* shard, Slot* slot) noexcept nogil:
     """From when the key is as good as new."""
     cdef uint64_t policy, latest = 0
-    cdef Ring ring
-    cdef Pair* cell
+    cdef const Rule* rule
     for policy in range(table.policy_count):
-        cell = &cells(shard, slot)[policy]
-        if is_log(table, shard, policy):
-            ring = logs.view(<Log*>cell, <char*>shard.region)
-            latest = max(latest, logs.idle_at(&ring))
-        else:
-            latest = max(latest, counter.idle_at(&table.rules[0][policy], unpack(load_pair(cell))))
+        rule = &table.rules[0][policy]
+        if serves(table, shard, rule):
+            latest = max(latest, dispatch.cell_idle_at(rule, &cells(shard, slot)[policy], <char*>shard.region))
     return latest
 
 
 cdef inline bint freeze_if_idle(const Table* table, const Shard* shard, Slot* slot, uint64_t cutoff) noexcept nogil:
     """Whether the key was idle by `cutoff`. If so it is frozen, and stays idle while the lock is held."""
-    if idle_at(table, shard, slot) > cutoff or shard.index == table.shards:  # the site always keeps its place
+    if idle_at(table, shard, slot) > cutoff or shard.index == table.shards:  # A global budget keeps its slot.
         return False
     freeze(table, shard, slot)
     return idle_at(table, shard, slot) <= cutoff
@@ -82,11 +72,10 @@ cdef inline Survey take(const Table* table, const Shard* shard, uint64_t slots, 
     """Count the first `slots` slots, which are a random sample."""
     cdef Survey survey = Survey(Load(0, 0), Load(0, 0), NEVER)
     cdef const Rule* rules = rules_of(table, shard.region.version if shard.region else 0)
-    cdef uint64_t index, policy, order
+    cdef uint64_t index, policy
     cdef bint kept
     cdef Slot* slot
-    cdef Log* log
-    cdef Ring ring
+    cdef View view
     for index in range(min(slots, shard.capacity)):
         slot = slot_at(shard, index)
         if not slot.fingerprint:
@@ -97,13 +86,11 @@ cdef inline Survey take(const Table* table, const Shard* shard, uint64_t slots, 
         survey.found.keys += 1
         survey.kept.keys += kept
         for policy in range(table.policy_count):
-            if is_log(table, shard, policy):
-                log = <Log*>&cells(shard, slot)[policy]
-                survey.found.heap += logs.ring_bytes(logs.order(log))
+            if table.has_heap and serves(table, shard, &rules[policy]):
+                survey.found.heap += dispatch.heap_bytes(&rules[policy], &cells(shard, slot)[policy])
                 if kept:
-                    ring = logs.view_at(log, <char*>shard.region, options.now)
-                    order = logs.order_for_copy(&rules[policy], log, &ring, options.roomy)
-                    survey.kept.heap += logs.ring_bytes(order)
+                    dispatch.look(&view, &rules[policy], &cells(shard, slot)[policy], <char*>shard.region, options.now)
+                    survey.kept.heap += dispatch.heap_bytes_of_copy(&view, options.roomy)
     if not survey.kept.keys:
         survey.room_at = options.now
     return survey
@@ -118,7 +105,8 @@ cdef inline Plan sized(
     const Table* table, uint64_t keys, uint64_t spare_slots, uint64_t heap, bint padded
 ) noexcept nogil:
     cdef uint64_t capacity = keys + keys // 4 + 1 + spare_slots  # at most 80% full
-    return Plan(round_up(heap_start(table, capacity, padded) + heap, CACHE_LINE), capacity, keys, padded, True)
+    cdef uint64_t size = file_format.heap_start(table.stride, capacity, padded) + heap
+    return Plan(round_up(size, CACHE_LINE), capacity, keys, padded, True)
 
 
 cdef inline Plan plan(const Table* table, Load kept, Load extra, uint64_t allowance) noexcept nogil:
@@ -126,7 +114,7 @@ cdef inline Plan plan(const Table* table, Load kept, Load extra, uint64_t allowa
     cdef uint64_t keys = kept.keys + extra.keys, heap = kept.heap + extra.heap
     cdef uint64_t small = SMALL_KEYS, fewest = MIN_KEYS - 1
     cdef uint64_t more_keys = max(keys * 2 // 5, min(keys, small), heap // HEAP_PER_KEY, fewest)
-    cdef uint64_t more_heap = max(heap // 4, more_keys * MIN_RING_BYTES) if heap else 0
+    cdef uint64_t more_heap = max(heap // 4, more_keys * FIRST_HEAP_BYTES) if heap else 0
     cdef bint padded = table.lock_free and table.parallel and MIN_KEYS < keys <= PADDED_KEYS
     cdef uint64_t spare_slots = min((3 if padded else 6) * keys, <uint64_t>SPARE_SLOTS)
     if extra.keys:
@@ -137,7 +125,7 @@ cdef inline Plan plan(const Table* table, Load kept, Load extra, uint64_t allowa
     if least.bytes + least.bytes // 32 > allowance or keys > MAX_KEYS:
         return Plan(0, 0, 0, False, False)
     cdef uint64_t slack = allowance - least.bytes
-    if table.has_logs:
+    if table.has_heap:
         slack //= 2  # the allowance is all that the other shards have left, too
     if ample.bytes - least.bytes <= slack:
         return ample

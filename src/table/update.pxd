@@ -5,15 +5,14 @@ instant by whoever next holds its lock. Until then its cells carry the old tag, 
 from libc.stdint cimport uint64_t
 from libc.string cimport memcmp
 
-from algorithms cimport counter, log as logs
-from algorithms.log cimport Log
+from algorithms cimport dispatch
 from algorithms.rules cimport Rule
-from base.atomics cimport Pair, increment, load, load_pair, store, store_pair
-from table cimport locks, sizing
+from base.atomics cimport increment, load, store
+from table cimport locks
+from table.file_format cimport Slot
 from table.locks cimport Caller
 from table.shards cimport (
-    LIVE, Shard, Slot, Table, cells, freeze, not_started, pack, rules_of, serves, shard_at, slot_at, tag_in, tag_of,
-    thaw, unpack, version_start,
+    Shard, Table, cells, freeze, not_started, rules_of, serves, shard_at, slot_at, tag_of, thaw, version_start,
 )
 
 
@@ -78,18 +77,14 @@ cdef inline void convert(Table* table, const Shard* shard, uint64_t version) noe
     cdef const Rule* new = rules_of(table, version)
     cdef uint64_t index, policy, now = version_start(table, version), tag = tag_of(shard, version)
     cdef Slot* slot
-    cdef Pair* cell
     for index in range(shard.capacity):
         slot = slot_at(shard, index)
         if not slot.fingerprint:
             continue
         freeze(table, shard, slot)
         for policy in range(table.policy_count):
-            cell = &cells(shard, slot)[policy]
-            if sizing.is_log(table, shard, policy):
-                logs.convert(&new[policy], <Log*>cell, <char*>shard.region, now)
-            elif serves(table, shard, &new[policy]) and tag_in(load_pair(cell)) % LIVE != tag:
-                store_pair(cell, pack(counter.converted(&old[policy], &new[policy], unpack(cell[0]), now, True), tag))
+            if serves(table, shard, &new[policy]):
+                dispatch.convert(&old[policy], &new[policy], &cells(shard, slot)[policy], <char*>shard.region, now, tag)
         thaw(table, shard, slot)
     shard.region.room_at = shard.region.sweep_at = now  # keys may go idle sooner now
     store(&shard.region.version, version)

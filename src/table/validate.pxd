@@ -3,13 +3,13 @@
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memcmp
 
-from algorithms cimport counter, log as logs
-from algorithms.log cimport Log, Ring
+from algorithms cimport dispatch
 from algorithms.rules cimport Rule
 from base.arithmetic cimport MAX_AMOUNT, SECOND
-from base.atomics cimport load
-from table cimport arena, sizing
-from table.shards cimport CACHE_LINE, Region, Shard, Slot, Table, cells, heap_start, rules_of, shard_at, slot_at
+from base.atomics cimport Pair, load
+from table cimport arena, file_format
+from table.file_format cimport CACHE_LINE, Region, Slot
+from table.shards cimport Shard, Table, cells, rules_of, serves, shard_at, slot_at
 
 
 cdef inline bint rules_are_sound(const Table* table, const Rule* stored, const Rule* expected) noexcept nogil:
@@ -23,7 +23,7 @@ cdef inline bint rules_are_sound(const Table* table, const Rule* stored, const R
         rule.count, rule.period, rule.limit = stored[policy].count, stored[policy].period, stored[policy].limit
         if not 0 < rule.period <= 366 * 86_400 * SECOND or max(rule.count, rule.limit) > MAX_AMOUNT:
             return False
-        counter.prepare(&rule)
+        dispatch.prepare(&rule)
         if memcmp(&rule, &stored[policy], sizeof(Rule)) != 0:
             return False
     return True
@@ -64,23 +64,17 @@ cdef inline bint shard_is_sound(const Table* table, const Shard* shard, const Ru
         return False
     if shard.padded and not table.lock_free:
         return False
-    if not heap_start(table, shard.capacity, shard.padded) == region.heap_start <= region.heap_top <= region.bytes:
+    cdef uint64_t slots_end = file_format.heap_start(table.stride, shard.capacity, shard.padded)
+    if not slots_end == region.heap_start <= region.heap_top <= region.bytes:
         return False
-    if region.heap_top % sizeof(logs.Entry):
+    if region.heap_top % sizeof(Pair):
         return False
     for index in range(shard.capacity):
         slot = slot_at(shard, index)
         keys += slot.fingerprint != 0
         for policy in range(table.policy_count if slot.fingerprint else 0):
-            if sizing.is_log(table, shard, policy) and not log_is_sound(shard, <Log*>&cells(shard, slot)[policy]):
+            if serves(table, shard, &expected[policy]) and not dispatch.is_sound(
+                &expected[policy], &cells(shard, slot)[policy], <char*>region, region.heap_start, region.heap_top
+            ):
                 return False
     return keys <= region.keys <= region.max_keys < shard.capacity
-
-
-cdef inline bint log_is_sound(const Shard* shard, const Log* log) noexcept nogil:
-    cdef uint64_t offset = log.ring >> 8, order = logs.order(log)
-    if not logs.MIN_ORDER <= order <= logs.MAX_ORDER + 1 or offset % sizeof(logs.Entry):
-        return False
-    cdef Ring ring = logs.view(log, <char*>shard.region)
-    cdef bint in_heap = shard.region.heap_start <= offset and offset + logs.ring_bytes(order) <= shard.region.heap_top
-    return in_heap and logs.length(&ring) <= ring.mask

@@ -94,7 +94,7 @@ cdef class Batch:
     cdef Column keys
     cdef Py_ssize_t policy_count
     cdef Work work
-    cdef Py_ssize_t done
+    cdef public Py_ssize_t done  # how many keys have been decided
     cdef bytearray flags
     cdef readonly object answers
 
@@ -148,7 +148,8 @@ cdef class Batch:
         for key in self.keys.items if start == 0 and self.keys.items else ():
             if not isinstance(key, (str, bytes)):
                 key_bytes(key)
+        cdef Py_ssize_t step = self.work.row_step
         return [
-            (key_bytes(self.keys.item(index)), cost_tuple(self.work.costs + index * self.work.row_step, self.policy_count))
+            (key_bytes(self.keys.item(index)), cost_tuple(self.work.costs + index * step, self.policy_count))
             for index in range(self.keys.size)[start:][:count]
         ]

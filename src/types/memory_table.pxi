@@ -4,22 +4,24 @@ from libc.stdlib cimport calloc, free
 
 from base.arithmetic cimport round_up
 from base.system cimport FREE_THREADED
-from table cimport arena, shards
-from table.shards cimport CACHE_LINE
+from table cimport arena, file_format
+from table.file_format cimport CACHE_LINE
 
 
 @cython.final
 @cython.no_gc_clear
-cdef class MemoryBackend(TableBackend):
+cdef class MemoryTable(TableBase):
     """A table in this process's own memory."""
 
     cdef void* allocation
 
-    def __cinit__(self, tuple policies not None, ManualClockBase clock, uint64_t max_bytes, bint admit_when_full, label):
-        self.configure(policies, clock, admit_when_full, label)
+    def __cinit__(
+        self, tuple policies not None, ManualClockBase clock, bint admit_when_full, label, hooks, uint64_t max_bytes
+    ):
+        self.configure(policies, clock, admit_when_full, label, hooks)
         self.table.parallel = FREE_THREADED
         self.set_size(max_bytes, 0)
-        self.allocation = calloc(shards.header_bytes(self.table.policy_count, self.table.shards) + CACHE_LINE, 1)
+        self.allocation = calloc(file_format.header_bytes(self.table.policy_count, self.table.shards) + CACHE_LINE, 1)
         if not self.allocation:
             raise MemoryError
         self.table.epoch = EPOCH

@@ -11,15 +11,10 @@ from base.arithmetic cimport NEVER, SECOND, round_up
 from base.atomics cimport Pair, compare_and_swap_pair, load, load_pair
 from hashing cimport siphash
 from hashing.fingerprint cimport Secrets
-from table cimport files, locks, owners, shards, update, validate
+from table cimport file_format, files, locks, owners, shards, update, validate
+from table.file_format cimport FORMAT, MAGIC, MAX_POLICIES, Preamble
 from table.locks cimport Caller
-from table.shards cimport MAX_POLICIES, Chunk, Preamble, Shard
-
-
-cdef enum:
-    FORMAT = 1
-
-cdef const char* MAGIC = b"fastlimit table\n"
+from table.shards cimport Chunk, Shard
 
 
 cdef int check_errno(int error) except -1:
@@ -45,7 +40,7 @@ def boot_id() -> str:
 
 @cython.final
 @cython.no_gc_clear
-cdef class SharedBackend(TableBackend):
+cdef class SharedTable(TableBase):
     """A table in a mapped file. `create` or `attach` it once; a file that will not do raises ValueError."""
 
     cdef Chunk chunk
@@ -53,8 +48,10 @@ cdef class SharedBackend(TableBackend):
     cdef bytes identity
     cdef bytes path
 
-    def __cinit__(self, tuple policies not None, ManualClockBase clock, bint admit_when_full, path, bytes identity not None):
-        self.configure(policies, clock, admit_when_full, path)
+    def __cinit__(
+        self, tuple policies not None, ManualClockBase clock, bint admit_when_full, path, hooks, bytes identity not None
+    ):
+        self.configure(policies, clock, admit_when_full, path, hooks)
         self.identity, self.path, self.table.parallel = identity, os.fsencode(path), True
 
     def __dealloc__(self):
@@ -64,13 +61,12 @@ cdef class SharedBackend(TableBackend):
             system.unmap(self.table.file, self.mapped)
 
     cdef uint64_t header_end(self) noexcept:
-        return sizeof(Preamble) + shards.header_bytes(self.table.policy_count, self.table.shards)
+        return sizeof(Preamble) + file_format.header_bytes(self.table.policy_count, self.table.shards)
 
     cdef int map(self, int descriptor, uint64_t max_bytes) except -1:
         self.set_size(max_bytes, sizeof(Preamble))
-        # However regions lie, one of the gaps among them then fits any region that the budget allows.
-        cdef uint64_t span = self.table.budget * (1 if self.table.lock_free else self.table.shards // 2 + 3)
-        self.mapped = self.header_end() + span
+        cdef uint64_t arena = file_format.arena_bytes(self.table.budget, self.table.shards, self.table.lock_free)
+        self.mapped = self.header_end() + arena
         self.table.file = <Preamble*>files.map(descriptor, self.mapped)
         if not self.table.file:
             PyErr_SetFromErrno(OSError)
@@ -121,7 +117,7 @@ cdef class SharedBackend(TableBackend):
         if not self.is_sound():
             raise ValueError("it is damaged")
         self.table.epoch = self.adopt_epoch(boot, namespace_offset, epoch)
-        self.policy_version = self.read_policy_version(self.policy_version.policies)
+        self.version = self.read_version(self.version.policies)
         return preamble.max_bytes
 
     cdef int open(self, int descriptor) except -1:
@@ -137,7 +133,7 @@ cdef class SharedBackend(TableBackend):
         cdef Caller caller = self.caller(NEVER, True)
         cdef uint64_t index
         cdef Shard shard
-        self.read_rules(self.policy_version.policies, expected)
+        self.read_rules(self.version.policies, expected)
         update.read_rules(&self.table, stored, NULL)
         cdef bint sound = validate.rules_are_sound(&self.table, stored, expected)
         if not locks.acquire(&self.table, &self.table.header.arena_lock, &caller):

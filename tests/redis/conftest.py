@@ -35,7 +35,7 @@ def relay(server):
 @pytest.fixture
 def round_trips(redis, monkeypatch):
     """The commands of each one that stores make from now on."""
-    from fastlimit.redis import routing
+    from fastlimit.redis.client import routing
 
     made, exchange = [], routing.Exchange.__init__
 

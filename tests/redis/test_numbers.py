@@ -15,7 +15,7 @@ BILLION = 10**9
 
 
 def test_wide_arithmetic_is_exact(server):
-    script = (files("fastlimit.redis") / "numbers.lua").read_text() + """
+    script = (files("fastlimit.redis") / "lua/numbers.lua").read_text() + """
         local function number(i) return join(ARGV[2 * i - 1] + 0, ARGV[2 * i] + 0) end
         local quotient, remainder = divide(muladd(number(1), number(2), number(3)), number(4))
         local high, low = split(quotient - number(1) + number(1))

@@ -79,7 +79,7 @@ def test_a_kill_after_each_write(tmp_path, policies, operation):
     def attach(directory):
         store = SharedStore(tmp_path / directory, max_bytes=30_000)
         limiter = Limiter.__new__(Limiter)
-        limiter._attach(store._attach(tuple(policies("10/hour")), "n", clock), "n", store, clock)  # with no update
+        limiter._attach(store._attach(tuple(policies("10/hour")), "n", clock), "n", store)  # with no update
         return limiter
 
     limiter = attach("live")
@@ -87,7 +87,7 @@ def test_a_kill_after_each_write(tmp_path, policies, operation):
         clock.advance(ns=1)
         tickets = [limiter.hit(key, 2) for key in keys]
     clock.advance(ns=1)
-    backend, slower, costs = limiter._backend, tuple(policies("10/day")), limiter._costs(0)
+    backend, slower, costs = limiter._backend, tuple(policies("10/day")), (0,) * len(limiter.policies)
     job = {
         "rebuild": lambda: limiter.allow_many(range(-6, 0)),
         "update": lambda: backend.update(slower),

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from fastlimit.redis.client.resp import UNCONNECTED, UNSENT, Failure, command
-from fastlimit.redis.script import with_source
+from fastlimit.redis.client.scripts import with_source
 from fastlimit.redis.settings import Address, Server, Settings
 
 
@@ -183,7 +183,7 @@ class Router:
         return self.owners[slot] or failure or Failure(UNSENT, f"no node of {self.settings} serves slot {slot}")
 
     def _search(self) -> Steps[Failure | None]:
-        """Ask the seed_nodes who owns what. If none answers, the last answer stands."""
+        """Refresh the slot map from Sentinel or a cluster node. Keep the old map if none replies."""
         service, seed_nodes = self.settings.service, self.seed_nodes
         question = (b"SENTINEL", b"GET-MASTER-ADDR-BY-NAME", service.encode()) if service else (b"CLUSTER", b"SLOTS")
         self.next_search = monotonic() + self.timeout  # while one caller searches, the rest go on
