@@ -11,10 +11,11 @@ directory.mkdir(parents=True, exist_ok=True)
 programs = {directory / f"{page.stem}_page.py": "\n".join(python_blocks(page)) for page in PAGES}
 for path, code in programs.items():
     path.write_text(code, encoding="utf-8")
-# Flask wraps middleware by assigning to `app.wsgi_app`, which is a method.
+# Flask wraps middleware by assigning to a method, and one page imports `rate_limit` from two adapters.
 options = [
     "--config-file=",
     "--disable-error-code=method-assign",
+    "--disable-error-code=assignment",
     "--ignore-missing-imports",
     "--cache-dir",
     directory / "cache",
