@@ -1,5 +1,5 @@
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
-from typing import Any, Final, Never, Self, final
+from typing import Any, Final, Literal, Never, Self, final
 
 from typing_extensions import disjoint_base
 
@@ -14,13 +14,22 @@ from fastlimit.waiting.queue import WaitQueue
 
 FOREVER: Final[int]
 
+_Reason = Literal["policy", "store_full", "store_error"]
+
 def now_ns() -> int: ...
 def uptime_ns() -> int: ...
 def open_file(path: bytes) -> int: ...
 def boot_id() -> str: ...
 def key_bytes(key: Key) -> bytes: ...
 def make_decision(
-    policy: Policy, limit: int, remaining: int, wait_ns: int, reset_ns: int, delay_ns: int, ticket: object = None
+    policy: Policy,
+    limit: int,
+    remaining: int,
+    wait_ns: int,
+    reset_ns: int,
+    delay_ns: int,
+    ticket: object = None,
+    reason: _Reason = "policy",
 ) -> Decision: ...
 
 @disjoint_base
@@ -46,6 +55,8 @@ class Decision:
     def reset_after(self) -> float: ...
     @property
     def delay(self) -> float: ...
+    @property
+    def reason(self) -> _Reason: ...
     @property
     def _wait_ns(self) -> int: ...
     @property

@@ -143,12 +143,14 @@ class FallbackBackend(Backend):
         if self.local:
             hit = self.local.decide(key, costs, consume, max_delay_ns, FOREVER)
             times = hit._wait_ns, round(hit.reset_after * SECOND), hit._delay_ns
-            return make_decision(hit.policy, hit.limit, hit.remaining, *times, _Ticket(hit))
+            return make_decision(hit.policy, hit.limit, hit.remaining, *times, _Ticket(hit), "store_error")
         policies = self.policies
         for policy, cost in zip(policies, costs, strict=True):
             if cost > policy.limit:
                 return make_decision(policy, policy.limit, 0, FOREVER, 0, 0)
         if self.on_error == "deny" and any(costs):
-            return make_decision(policies[0], policies[0].limit, 0, _DENIED_WAIT_NS, _DENIED_WAIT_NS, 0)
+            return make_decision(
+                policies[0], policies[0].limit, 0, _DENIED_WAIT_NS, _DENIED_WAIT_NS, 0, None, "store_error"
+            )
         least = min(policies, key=lambda policy: policy.limit)
-        return make_decision(least, least.limit, least.limit, 0, 0, 0, _Ticket())
+        return make_decision(least, least.limit, least.limit, 0, 0, 0, _Ticket(), "store_error")

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -22,6 +23,8 @@ from fastlimit.policies import FixedWindow, LeakyBucket, Policy, SlidingWindow, 
 from fastlimit.store import Store
 
 __all__ = ["ReferenceStore"]
+
+_EXACT_HITS = 1000  # Past this many, a log merges hits that return in the same thousandth of a period.
 
 _lock = threading.RLock()
 if sys.platform != "win32":
@@ -42,6 +45,8 @@ class _Bucket:
 
     def __init__(self, policy: Policy, now: int) -> None:
         self.policy, self.now, self.used = policy, now, Fraction(0)
+        # The refunds that may have lowered the debt under a later hit, and until when such a hit could still count.
+        self.refunded, self.refunds_matter_until = Fraction(0), 0
 
     @property
     def speed(self) -> Fraction:
@@ -50,6 +55,11 @@ class _Bucket:
     def advance(self, now: int) -> None:
         self.used = max(self.used - self.speed * (now - self.now), Fraction(0))
         self.now = now
+        if self.is_idle():
+            self.refunded = Fraction(0)
+
+    def is_idle(self) -> bool:
+        return not self.used and self.refunds_matter_until <= self.now
 
     def time_to_return(self, amount: Fraction | int) -> int:
         return math.ceil(amount / self.speed)
@@ -61,22 +71,45 @@ class _Bucket:
         longest = min(math.floor(10**18 / self.speed), 250 * 365 * DAY)  # debt saturates
         self.used = min(self.used + cost, longest * self.speed)
 
-    def charge_hit(self, cost: int) -> "_Bucket":
-        """Returns an account that holds this hit alone."""
+    def charge_hit(self, cost: int) -> "_BucketHit":
         self.charge(cost)
-        hit = _Bucket(self.policy, self.now)
-        hit.charge(cost)
-        return hit
+        alone = _Bucket(self.policy, self.now)
+        alone.charge(cost)
+        return _BucketHit(alone, copy(self))
 
-    def refund(self, hit: "_Bucket", amount: int) -> None:
+    def refund(self, hit: "_BucketHit", amount: int) -> None:
+        """Gives back no more than the least that the key has owed since the hit, or it would create permits."""
         if isinstance(self.policy, TokenBucket):
-            self.used = max(self.used - min(Fraction(amount), hit.used), Fraction(0))
+            refunded_since = self.refunded - hit.after.refunded
+            debt_at_hit = max(hit.after.used - refunded_since, Fraction(0)) if refunded_since >= 0 else Fraction(0)
+            given = min(Fraction(amount), max(hit.alone.used, debt_at_hit), self.used)
+            if given and debt_at_hit != self.used:  # Otherwise no hit is later than this one.
+                self.refunded += given
+                self.refunds_matter_until = max(self.refunds_matter_until, self.now + self.reset_after())
+            self.used -= given
 
     def update(self, policy: Policy, rounding: Callable[[Fraction], int]) -> None:
+        if policy.rate != self.policy.rate:
+            self.refunded, self.refunds_matter_until = Fraction(0), 0
         grain = Fraction(1, policy.rate.period_ns)  # the least part of a token that the new rate can refill
         owed, self.used, self.policy = rounding(self.used / grain) * grain, Fraction(0), policy
         if owed:
             self.charge(owed)
+
+
+@dataclass
+class _BucketHit:
+    alone: _Bucket  # has taken only this hit
+    after: _Bucket  # is the key's own, just after the hit
+
+    def advance(self, now: int) -> None:
+        self.alone.advance(now)
+        self.after.advance(now)
+
+    def update(self, policy: Policy, rounding: Callable[[Fraction], int]) -> None:
+        if policy.rate != self.after.policy.rate:
+            self.after = _Bucket(policy, self.after.now)
+        self.alone.update(policy, rounding)
 
 
 @dataclass
@@ -93,6 +126,7 @@ class _Tallies:
     def __init__(self, policy: Policy, now: int) -> None:
         self.policy, self.now, self.used = policy, now, 0
         self.tallies: deque[_Tally] = deque()
+        self.merged = False  # whether a hit may have moved to a later tally
 
     def expiry(self) -> int:
         """When a hit made now would return, were it the key's only one."""
@@ -107,7 +141,10 @@ class _Tallies:
     def advance(self, now: int) -> None:
         while self.tallies and self.tallies[0].expiry <= now:
             self.used -= self.tallies.popleft().cost
-        self.now = now
+        self.now, self.merged = now, self.merged and bool(self.tallies)
+
+    def is_idle(self) -> bool:
+        return not self.tallies
 
     def time_to_return(self, amount: Fraction | int) -> int:
         for tally in self.tallies:
@@ -129,16 +166,25 @@ class _Tallies:
     def charge_hit(self, cost: int) -> "_Tallies":
         """Returns an account that holds this hit alone."""
         expiry = self.tallies[0].expiry if self.tallies and isinstance(self.policy, FixedWindow) else self.expiry()
+        if len(self.tallies) >= _EXACT_HITS and self.tallies[-1].expiry != expiry:
+            period = self.policy.rate.period_ns
+            if self.tallies[-1].expiry * _EXACT_HITS // period == expiry * _EXACT_HITS // period:
+                self.tallies[-1].expiry, self.merged = expiry, True
         self.add(expiry, cost)
         hit = _Tallies(self.policy, self.now)
         hit.add(expiry, cost)
         return hit
 
     def refund(self, hit: "_Tallies", amount: int) -> None:
-        for tally in self.tallies:
-            if hit.tallies and tally.expiry == hit.tallies[0].expiry:
-                self.used -= min(amount, tally.cost)
-                tally.cost -= min(amount, tally.cost)
+        if not hit.tallies:
+            return
+        expiry = hit.tallies[0].expiry
+        tally = next((tally for tally in self.tallies if tally.expiry >= expiry), None)
+        if tally and (tally.expiry == expiry or self.merged):
+            self.used -= min(amount, tally.cost)
+            tally.cost -= min(amount, tally.cost)
+            if not tally.cost and not isinstance(self.policy, FixedWindow):
+                self.tallies.remove(tally)
 
     def update(self, policy: Policy, rounding: Callable[[Fraction], int]) -> None:
         counted, self.tallies, self.used, self.policy = self.tallies, deque(), 0, policy
@@ -153,7 +199,7 @@ _Account = _Bucket | _Tallies
 class _Ticket:
     key: bytes
     costs: tuple[int, ...]
-    hits: dict[int, Any]  # by policy, an account of the policy's own type
+    hits: dict[int, Any]  # by policy, what its account's `charge_hit` gave
 
 
 class _Backend(Backend):
@@ -194,7 +240,7 @@ class _Backend(Backend):
     def sweep(self, now: int) -> None:
         for place, account in list(self.accounts.items()):
             account.advance(now)
-            if not (account.tallies if isinstance(account, _Tallies) else account.used):
+            if account.is_idle():
                 del self.accounts[place]
         self.sweep_at = max(1024, 2 * len(self.accounts))
 

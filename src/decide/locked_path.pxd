@@ -9,7 +9,7 @@ from base.arithmetic cimport SECOND, saturating_sub
 from base.atomics cimport unlikely
 from decide cimport locked_keys, outcomes
 from decide.locked_keys cimport LockedKeys
-from decide.outcomes cimport ALLOWED, REFUSED, UNDECIDED, Outcome, Request, Verdict
+from decide.outcomes cimport ALLOWED, REFUSED, STORE_FULL, UNDECIDED, Outcome, Request, Verdict
 from table.file_format cimport Region
 from table.locks cimport Caller
 from table.rebuild cimport DONE, FAILED, FULL, Status
@@ -74,5 +74,5 @@ cdef inline void describe_full(Outcome* outcome, LockedKeys* locked) noexcept no
     while locked.rules[policy].is_global != locked.first:
         policy += 1
     describe(outcome, locked, policy)
-    outcome.remaining = 0
+    outcome.remaining, outcome.reason = 0, STORE_FULL
     outcome.wait = outcome.reset_after = (saturating_sub(region.room_at, locked.now) if region else 0) or SECOND

@@ -14,6 +14,12 @@ cdef enum Verdict:
     UNDECIDED  # The fast path leaves it to the locked path; or that one failed, and the Caller says why.
 
 
+cdef enum Reason:  # what decided; Decision.reason has their names
+    POLICY
+    STORE_FULL
+    STORE_ERROR
+
+
 cdef struct Request:
     uint64_t fingerprint
     const uint64_t* costs  # one per policy
@@ -30,6 +36,7 @@ cdef struct Outcome:  # of the one policy that a Decision describes
     uint64_t reset_after
     uint64_t delay
     uint64_t version
+    Reason reason
     State* receipts  # one per policy, filled in when a hit is charged
 
 

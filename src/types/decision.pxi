@@ -5,11 +5,13 @@ from libc.stdint cimport uint64_t
 
 from algorithms.rules cimport State
 from base.arithmetic cimport NEVER, SECOND
-from decide.outcomes cimport Outcome
+from decide.outcomes cimport Outcome, Reason
 
 
 cdef enum:
     INLINE_POLICIES = 2
+
+cdef tuple REASONS = ("policy", "store_full", "store_error")
 
 
 cdef double to_seconds(uint64_t ns) noexcept:
@@ -90,6 +92,11 @@ cdef class Decision:
         return to_seconds(self.outcome.delay)
 
     @property
+    def reason(self):
+        """What decided: "policy", or else "store_full" or "store_error"."""
+        return REASONS[self.outcome.reason]
+
+    @property
     def _wait_ns(self):
         return self.outcome.wait
 
@@ -99,7 +106,7 @@ cdef class Decision:
 
     cdef tuple fields(self):
         cdef Outcome* told = &self.outcome
-        return self.policy, told.limit, told.remaining, told.wait, told.reset_after, told.delay
+        return self.policy, told.limit, told.remaining, told.wait, told.reset_after, told.delay, None, self.reason
 
     def __bool__(self):
         return self.outcome.wait == 0
@@ -117,15 +124,15 @@ cdef class Decision:
         return (
             f"Decision(allowed={self.allowed}, remaining={self.remaining}, limit={self.limit}, "
             f"retry_after={self.retry_after}, reset_after={self.reset_after}, delay={self.delay}, "
-            f"policy={self.policy!r})"
+            f"policy={self.policy!r}, reason={self.reason!r})"
         )
 
 
-def make_decision(policy, limit, remaining, wait_ns, reset_ns, delay_ns, ticket=None) -> Decision:
+def make_decision(policy, limit, remaining, wait_ns, reset_ns, delay_ns, ticket=None, reason="policy") -> Decision:
     """For backends written in Python. A wait of 0 means allowed, and one of FOREVER that the cost can never fit."""
     cdef Decision decision = Decision.__new__(Decision)
     decision.policy, decision._ticket = policy, ticket
-    decision.outcome = Outcome(0, limit, remaining, wait_ns, reset_ns, delay_ns, 0, NULL)
+    decision.outcome = Outcome(0, limit, remaining, wait_ns, reset_ns, delay_ns, 0, <Reason><int>REASONS.index(reason), NULL)
     return decision
 
 
