@@ -41,6 +41,10 @@ def ours(count):
     return allow(Limiter(TokenBucket(Rate(count, HOUR))))
 
 
+def rate_string(count):
+    return allow(Limiter(f"{count}/hour"))
+
+
 def reference(count):
     return allow(Limiter(TokenBucket(Rate(count, HOUR)), store=ReferenceStore()))
 
@@ -65,17 +69,23 @@ def textbook(count):
     return allow(Textbook(count))
 
 
-def floodgate_rs(count):
+def floodgate_rs(count, rates=1):
+    """It has one rate, so two take two calls."""
     from floodgate import FixedMapping
 
-    limiter = FixedMapping(count, timedelta(hours=1))
+    limiter, second = (FixedMapping(count, timedelta(hours=1)) for _ in range(2))
 
     def run(keys):
         for key in keys:
             limiter.trigger(key)
         return len(keys)
 
-    return run
+    def run_both(keys):
+        for key in keys:
+            limiter.trigger(key) or second.trigger(key)
+        return len(keys)
+
+    return run if rates == 1 else run_both
 
 
 def rust_py_rate_limit(count):

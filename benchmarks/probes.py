@@ -1,13 +1,14 @@
 """Measures that need a fresh process, on Linux: python -m benchmarks.probes MEASURE CONTENDER."""
 
 import gc
+import logging
 import mmap
 import sys
 import time
 from pathlib import Path
 
-from benchmarks.contenders import LIGHT, ours, user_keys
-from fastlimit import Limiter, TokenBucket
+from benchmarks.contenders import LIGHT, rate_string, user_keys
+from fastlimit import Limiter
 
 KEYS = 10**6
 
@@ -35,12 +36,24 @@ def longest_call(build):
     return longest * 1000
 
 
+def longest_call_while_filling(_):
+    """Until the store has refused many new keys, with every tenth key hit again."""
+    limiter, longest, clock = Limiter("10/hour"), 0, time.perf_counter
+    logging.disable()
+    for key in range(7_500_000):
+        start = clock()
+        limiter.allow(key if key % 10 else key // 10)
+        longest = max(longest, clock() - start)
+    assert limiter.stats().overflowed
+    return longest * 1000
+
+
 def bytes_per_limiter(_):
     before = resident()
-    limiters = [Limiter(TokenBucket("10/hour")) for _ in range(100_000)]
+    limiters = [Limiter("10/hour") for _ in range(100_000)]
     assert all(limiter.allow("key") for limiter in limiters)
     return (resident() - before) / len(limiters)
 
 
 if __name__ == "__main__":
-    print(globals()[sys.argv[1]]({"fastlimit": ours, **LIGHT}[sys.argv[2]]))
+    print(globals()[sys.argv[1]]({"fastlimit": rate_string, **LIGHT}[sys.argv[2]]))

@@ -15,6 +15,7 @@ class Result:
     peers: dict[str, float]  # in the same unit; less is better
     unit: str = "ns"
     target: float | None = None  # for the ratio; or, with no peers, the most that `ours` may be
+    column: str | None = None  # in a grid, whose rows are the kinds of work
 
     @property
     def best_peer(self) -> str:
@@ -26,6 +27,10 @@ class Result:
 
     def figure(self, value: float) -> str:
         return f"{value:,.0f} {self.unit}" if value >= 100 else f"{value:.3g} {self.unit}"
+
+    def cell(self) -> str:
+        ratio = f"{self.ratio:.1f}x" if self.ratio >= self.target else f"**{self.ratio:.2f}x**"
+        return f"{self.ours:.0f} ns, {ratio}"
 
     def row(self) -> str:
         if self.peers:
@@ -43,7 +48,7 @@ def load() -> list[Result]:
 
 def save(results: list[Result]) -> None:
     """Replace the saved results for the same work."""
-    merged = {(result.section, result.work): result for result in [*load(), *results]}
+    merged = {(result.section, result.work, result.column): result for result in [*load(), *results]}
     SAVED.parent.mkdir(exist_ok=True)
     SAVED.write_text(json.dumps([asdict(result) for result in merged.values()], indent=1))
 
@@ -51,12 +56,20 @@ def save(results: list[Result]) -> None:
 def as_markdown(results: list[Result]) -> str:
     lines = []
     for section in dict.fromkeys(result.section for result in results):
-        lines += [
-            "",
-            f"### {section}",
-            "",
-            "| Work | fastlimit | Best other | Ratio | Target |",
-            "|---|--:|--:|--:|--:|",
-        ]
-        lines += [result.row() for result in results if result.section == section]
+        own = [result for result in results if result.section == section]
+        lines += ["", f"### {section}", "", *(grid(own) if own[0].column else table(own))]
     return "\n".join(lines) + "\n"
+
+
+def table(results: list[Result]) -> list[str]:
+    return ["| Work | fastlimit | Best other | Ratio | Target |", "|---|--:|--:|--:|--:|", *map(Result.row, results)]
+
+
+def grid(results: list[Result]) -> list[str]:
+    columns = list(dict.fromkeys(result.column for result in results))
+    lines = [f"| Work | {' | '.join(columns)} | Target |", "|---|" + "--:|" * (len(columns) + 1)]
+    for work in dict.fromkeys(result.work for result in results):
+        row = {result.column: result for result in results if result.work == work}
+        cells = [row[column].cell() if column in row else "" for column in columns]
+        lines.append(f"| {work} | {' | '.join(cells)} | {max(result.target for result in row.values()):g}x |")
+    return lines

@@ -8,11 +8,12 @@ import threading
 from functools import partial
 from statistics import median
 
+import numpy as np
 import pytest
 
-from benchmarks.contenders import EVERY_PEER, HOUR, LIGHT, PLENTY, ours, user_keys
-from benchmarks.workloads import Targets, on, traffic, two_against_one
-from fastlimit import Limiter, Rate, TokenBucket
+from benchmarks.contenders import EVERY_PEER, LIGHT, PLENTY, ours, rate_string, reference, user_keys
+from benchmarks.workloads import SCALING, Targets, on, traffic, two_against_one
+from fastlimit import Limiter, ManualClock
 
 FREE_THREADED = sysconfig.get_config_var("Py_GIL_DISABLED")
 
@@ -23,9 +24,23 @@ class TestTargets(Targets):
         return Limiter
 
 
-def test_every_peer(race):
+@pytest.mark.parametrize("size", [1000, 1_000_000])
+def test_every_peer(race, size):
+    """Every contender has seen each key. The slower ones then get fewer calls in a round."""
+    keys, runs = traffic(user_keys(size), max(size, 100_000)), {"fastlimit": rate_string(PLENTY)}
+    runs |= {name: build(PLENTY) for name, build in EVERY_PEER.items() if size == 1000 or name in LIGHT}
+    for run in runs.values():
+        run(user_keys(size))
+    rounds = {
+        name: partial(run, keys if name in (*LIGHT, "fastlimit") else keys[:10_000]) for name, run in runs.items()
+    }
+    race(f"A rate string beside every peer, {size:,} keys", rounds.pop("fastlimit"), rounds, rounds=7)
+
+
+def test_against_the_reference(race):
     keys = traffic(user_keys(1000))
-    race("`allow`, TokenBucket, beside every peer", partial(ours(PLENTY), keys), on(keys, EVERY_PEER), rounds=7)
+    peers = on(keys[:5000], {"ReferenceStore": reference})
+    race("`allow`, against the reference", partial(ours(PLENTY), keys), peers, target=20)
 
 
 def probe(measure, contender="fastlimit"):
@@ -44,13 +59,36 @@ def test_the_longest_call(record):
     record("Longest call while growing to 1,000,000 keys", longest.pop("fastlimit"), longest, unit="ms", target=10)
 
 
+def test_the_longest_call_while_filling(record):
+    longest = median(probe("longest_call_while_filling") for _ in range(3))
+    record("Longest call while filling the default store", longest, {}, unit="ms", target=2)
+
+
+@pytest.mark.parametrize(("rates", "target"), [("100/minute", 4), ("5/minute; 50/day", 2)])
+def test_capacity(record, rates, target):
+    limiter, keys = Limiter(rates, clock=ManualClock()), np.arange(8_000_000)
+    held = np.argmin(limiter.allow_many(keys))
+    work = f"The default store's bytes for each key, when `{rates}` first refuses one ({held / 1e6:.1f} million)"
+    record(work, 2**28 / held, {}, unit="bytes", target=2**28 / target / 1e6)
+
+
+def test_import_time(record):
+    def seconds(module):
+        code = f"import time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)"
+        return float(subprocess.check_output([sys.executable, "-c", code]))
+
+    runs = [{module: seconds(module) * 1000 for module in ("fastlimit", "limits")} for _ in range(9)]
+    times = {module: median(run[module] for run in runs) for module in runs[0]}
+    record("`import fastlimit`", times.pop("fastlimit"), times, unit="ms", target=2)
+
+
 def test_small_limiters(record):
     record("A limiter with one key, 100,000 alive", probe("bytes_per_limiter"), {}, unit="bytes", target=4096)
 
 
 @pytest.mark.skipif(not FREE_THREADED, reason="needs a free-threaded build")
-def test_two_threads(record):
-    limiter = Limiter(TokenBucket(Rate(PLENTY, HOUR)))
-
-    scaling = two_against_one(limiter, threading.Thread, threading.Barrier, queue.SimpleQueue)
-    record("Two threads on different keys, free-threaded", scaling[2], {"one thread": scaling[1]}, target=1.7)
+@pytest.mark.parametrize("shape", SCALING)
+def test_two_threads(record, shape):
+    policies, target = SCALING[shape]
+    scaling = two_against_one(Limiter(*policies), threading.Thread, threading.Barrier, queue.SimpleQueue)
+    record(f"Two free threads on different keys, {shape}", scaling[2], {"one thread": scaling[1]}, target=target)

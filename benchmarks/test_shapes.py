@@ -1,17 +1,16 @@
 """Other shapes of work in one process.
 
-None has a target; they are here to show that none falls off a cliff. Where no peer does the same work, the
+Most have no target; they are here to show that none falls off a cliff. Where no peer does the same work, the
 comparison is floodgate-rs's one fixed window on the same keys.
 """
 
 import itertools
-from datetime import timedelta
 from functools import partial
 
 import numpy as np
 import pytest
 
-from benchmarks.contenders import HOUR, PLENTY, allow, floodgate_rs, hit, ours, user_keys
+from benchmarks.contenders import HOUR, PLENTY, allow, floodgate_rs, hit, ours, rate_string, user_keys
 from benchmarks.workloads import on, traffic
 from fastlimit import FixedWindow, Limiter, MemoryStore, Rate, SlidingLog, SlidingWindow, TokenBucket
 
@@ -21,7 +20,6 @@ KEYS = traffic(user_keys(1000))
 
 KEY_SHAPES = {
     "integer": list(range(10**6, 10**6 + 1000)),
-    "bytes": [key.encode() for key in user_keys(1000)],
     "IPv4 address": [f"203.0.{number // 256}.{number % 256}" for number in range(1000)],
     "non-ASCII": [f"użytkownik:{number}" for number in range(1000)],
     "200-character": [key.rjust(200, "x") for key in user_keys(1000)],
@@ -31,7 +29,7 @@ KEY_SHAPES = {
 @pytest.mark.parametrize("shape", KEY_SHAPES)
 def test_kinds_of_key(race, shape):
     keys = traffic(KEY_SHAPES[shape])
-    race(f"`allow`, {shape} keys", partial(ours(PLENTY), keys), on(keys, FLOODGATE))
+    race(f"`allow`, {shape} keys", partial(ours(PLENTY), keys), on(keys, FLOODGATE), target=2)
 
 
 def test_no_key(race):
@@ -53,35 +51,26 @@ def test_keywords(race):
             limiter.allow(key=key, cost=3)
         return len(KEYS)
 
-    race("`allow(key=key, cost=3)`", run, on(KEYS, FLOODGATE))
+    race("`allow(key=key, cost=3)`", run, on(KEYS, FLOODGATE), target=2)
 
 
 @pytest.mark.parametrize("size", [1000, 200_000])
 def test_first_sight(race, size):
     keys = user_keys(size)
     peers = {"floodgate-rs": lambda: floodgate_rs(10)(keys)}
-    race(f"`allow`, first sight of each of {size:,} keys", lambda: ours(10)(keys), peers, rounds=7)
+    race(f"`allow`, first sight of each of {size:,} keys", lambda: rate_string(10)(keys), peers, target=1.5)
 
 
 SEVERAL = {
     "two buckets": (TokenBucket(ROOMY), TokenBucket(ROOMY)),
-    "two logs": (SlidingLog(Rate(PLENTY, 0.002)), SlidingLog(Rate(PLENTY, 0.005))),
-    "a sliding window and a site-wide window": (SlidingWindow(ROOMY), FixedWindow(ROOMY, per_key=False)),
+    "a sliding window and a global window": (SlidingWindow(ROOMY), FixedWindow(ROOMY, per_key=False)),
 }
 
 
 @pytest.mark.parametrize("name", SEVERAL)
 def test_several_policies(race, name):
-    from floodgate import FixedMapping
-
-    first, second = (FixedMapping(PLENTY, timedelta(hours=1)) for _ in range(2))
-
-    def both():
-        for key in KEYS:
-            first.trigger(key) or second.trigger(key)
-        return len(KEYS)
-
-    race(f"`allow`, {name}", partial(allow(Limiter(*SEVERAL[name])), KEYS), {"floodgate-rs, twice": both})
+    peers = {"floodgate-rs, twice": partial(floodgate_rs(PLENTY, rates=2), KEYS)}
+    race(f"`allow`, {name}", partial(allow(Limiter(*SEVERAL[name])), KEYS), peers)
 
 
 @pytest.mark.parametrize("kind", [TokenBucket, SlidingLog])

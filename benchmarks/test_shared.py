@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import contenders
 from benchmarks.contenders import HOUR, PLENTY, allow, user_keys
-from benchmarks.workloads import Targets, traffic, two_against_one
+from benchmarks.workloads import SCALING, Targets, traffic, two_against_one
 from fastlimit import Limiter, Rate, SharedStore, TokenBucket
 from tests.redis.servers import Server
 
@@ -23,10 +23,17 @@ class TestTargets(Targets):
     share = 0.8
 
 
-@pytest.mark.parametrize(("hot", "keys", "target"), [(False, "different keys", 1.7), (True, "one hot key", None)])
-def test_two_processes(record, make, hot, keys, target):
-    scaling = two_against_one(make(TokenBucket(Rate(PLENTY, HOUR))), FORK.Process, FORK.Barrier, FORK.SimpleQueue, hot)
-    record(f"Two processes on {keys}", scaling[2], {"one process": scaling[1]}, target=target)
+@pytest.mark.parametrize("shape", SCALING)
+def test_two_processes(record, make, shape):
+    policies, target = SCALING[shape]
+    scaling = two_against_one(make(*policies), FORK.Process, FORK.Barrier, FORK.SimpleQueue)
+    record(f"Two processes on different keys, {shape}", scaling[2], {"one process": scaling[1]}, target=target)
+
+
+def test_two_processes_on_one_key(record, make):
+    limiter = make(TokenBucket(Rate(PLENTY, HOUR)))
+    scaling = two_against_one(limiter, FORK.Process, FORK.Barrier, FORK.SimpleQueue, hot=True)
+    record("Two processes on one hot key", scaling[2], {"one process": scaling[1]})
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")  # limits leaves its connection open

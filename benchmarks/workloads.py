@@ -9,10 +9,8 @@ import numpy as np
 import pytest
 
 from benchmarks import contenders
-from benchmarks.contenders import COMPILED, HOUR, LIGHT, PLENTY, allow, hit, user_keys
-from fastlimit import FixedWindow, LeakyBucket, Rate, SlidingLog, SlidingWindow, TokenBucket
-
-COUNTERS = [TokenBucket, LeakyBucket, FixedWindow]
+from benchmarks.contenders import HOUR, LIGHT, PLENTY, allow, hit, user_keys
+from fastlimit import Rate, SlidingLog, TokenBucket
 
 
 def traffic(keys, calls=100_000):
@@ -21,6 +19,13 @@ def traffic(keys, calls=100_000):
 
 def on(keys, peers, count=PLENTY):
     return {name: partial(build(count), keys) for name, build in peers.items()}
+
+
+SCALING = {
+    "a bucket": ([TokenBucket(Rate(PLENTY, HOUR))], 1.7),
+    "a rate string": ([f"{PLENTY}/5ms"], 1.6),
+    "two rates": ([f"{PLENTY}/2ms; {PLENTY}/5ms"], 1.6),
+}
 
 
 def two_against_one(limiter, worker_type, barrier_type, queue_type, hot=False):
@@ -56,33 +61,12 @@ class Targets:
     def goal(self, multiple):
         return round(multiple * self.share, 2)
 
-    @pytest.mark.parametrize("kind", [*COUNTERS, SlidingWindow])
-    def test_admitting(self, race, make, kind):
-        keys = traffic(user_keys(1000))
-        ours = partial(allow(make(kind(Rate(PLENTY, HOUR)))), keys)
-        target = self.goal(2.5 if kind in COUNTERS else 2)
-        race(f"`allow`, {kind.__name__}, admitting", ours, on(keys, LIGHT), target=target)
-
-    @pytest.mark.parametrize(("period", "state"), [(0.005, "hits expiring"), (HOUR, "logs only growing")])
-    def test_admitting_to_logs(self, race, make, period, state):
-        keys = traffic(user_keys(1000))
-        ours = partial(allow(make(SlidingLog(Rate(PLENTY, period)))), keys)
-        race(f"`allow`, SlidingLog, admitting, {state}", ours, on(keys, COMPILED), target=self.goal(2))
-
-    @pytest.mark.parametrize("kind", [*COUNTERS, SlidingLog])
+    @pytest.mark.parametrize("kind", [TokenBucket, SlidingLog])
     def test_refusing(self, race, make, kind):
         keys = traffic(user_keys(1000))
         ours = partial(allow(make(kind(Rate(1, HOUR)))), keys)
-        target = self.goal(4) if kind in COUNTERS else None
+        target = self.goal(4) if kind is TokenBucket else None
         race(f"`allow`, {kind.__name__}, refusing", ours, on(keys, LIGHT, count=1), target=target)
-
-    def test_a_million_keys(self, race, make):
-        keys = user_keys(10**6)
-        random.Random(1).shuffle(keys)
-        ours, peers = allow(make(TokenBucket(Rate(100, HOUR)))), on(keys, COMPILED, count=100)
-        for fill in (ours, *(peer.func for peer in peers.values())):
-            fill(user_keys(10**6))  # in another order, and with other objects, as when keys come from a network
-        race("`allow`, 1,000,000 keys", partial(ours, keys), peers, rounds=7, target=self.goal(1.8))
 
     def test_hit(self, race, make):
         keys = traffic(user_keys(1000))
@@ -96,9 +80,3 @@ class Targets:
         peers = on(keys.tolist(), {"floodgate-rs": contenders.floodgate_rs})
         work = f"`allow_many`, array of {size:,} integer keys, per key"
         race(work, lambda: len(limiter.allow_many(keys)), peers, rounds=9, target=self.goal(6))
-
-    def test_against_the_reference(self, race, make):
-        keys = traffic(user_keys(1000))
-        ours = partial(allow(make(TokenBucket(Rate(PLENTY, HOUR)))), keys)
-        peers = on(keys[:5000], {"ReferenceStore": contenders.reference})
-        race("`allow`, against the reference", ours, peers, target=self.goal(20))

@@ -121,7 +121,8 @@ class Limiter(LimiterBase):
                 "a limiter in this process's memory cannot be pickled or copied: a copy would count alone. "
                 "Give it a SharedStore or a RedisStore."
             )
-        return self.policies, self._name, self._store, self._backend.clock
+        policies, store = self._store._for_copy(self._backend)
+        return policies, self._name, store, self._backend.clock
 
     def __setstate__(self, state: _Pickled) -> None:
         policies, name, store, clock = state

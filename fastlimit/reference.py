@@ -83,7 +83,7 @@ class _Bucket:
             refunded_since = self.refunded - hit.after.refunded
             debt_at_hit = max(hit.after.used - refunded_since, Fraction(0)) if refunded_since >= 0 else Fraction(0)
             given = min(Fraction(amount), max(hit.alone.used, debt_at_hit), self.used)
-            if given and debt_at_hit != self.used:  # Otherwise no hit is later than this one.
+            if given and debt_at_hit < self.used:  # Otherwise no hit is later than this one.
                 self.refunded += given
                 self.refunds_matter_until = max(self.refunds_matter_until, self.now + self.reset_after())
             self.used -= given

@@ -31,3 +31,7 @@ class Store(ABC):
     def _reopen(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
         """For an unpickled limiter, whose numbers may be out of date."""
         return self._open(policies, name, clock)
+
+    def _for_copy(self, backend: Backend) -> "tuple[tuple[Policy, ...], Store]":
+        """The policies and the store that a limiter is pickled with."""
+        return backend.policies, self

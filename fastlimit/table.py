@@ -28,18 +28,16 @@ class Hooks(NamedTuple):
     rule_of: Callable[[Policy], Rule]
     with_numbers: Callable[[Policy, int, int, int], Policy]  # count, period and limit
     error: type[Exception]
-    warn_full: Callable[[str, bool], None]
+    warn: Callable[[str], None]
 
 
-def _warn_full(label: str, admits: bool) -> None:
+def _warn(problem: str) -> None:
     logging.getLogger("fastlimit").warning(
-        "%s is full, so new keys are %s; raise max_bytes. This is logged once: stats().overflowed counts on.",
-        label,
-        "admitted uncounted" if admits else "refused",
+        "%s; raise max_bytes. This is logged once: stats().overflowed counts on.", problem
     )
 
 
-HOOKS = Hooks(Policy._rule, Policy._with_numbers, StoreError, _warn_full)
+HOOKS = Hooks(Policy._rule, Policy._with_numbers, StoreError, _warn)
 
 
 def check_table_options(max_bytes: int, when_full: WhenFull) -> None:

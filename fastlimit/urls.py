@@ -6,7 +6,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from fastlimit.memory import MemoryStore
 from fastlimit.redis import RedisStore
-from fastlimit.shared import SharedStore, app_directory
+from fastlimit.shared import SharedStore
+from fastlimit.shared.files import app_directory
 from fastlimit.store import Store
 
 _TABLE_OPTIONS: dict[str, Callable[[str], Any]] = {"max_bytes": int, "when_full": str}

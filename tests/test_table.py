@@ -56,33 +56,50 @@ def test_idle_keys_do_not_pile_up(make_table, clock, kind):
 @each_kind()
 def test_memory_comes_back_with_no_new_keys(make_table, clock, kind):
     limiter = make_table(kind("1/s"))
+    empty = limiter.stats().bytes
     flood(limiter, 100_000)
     clock.advance(2)
     for _ in range(100):
         limiter.allow(0)
     assert limiter.stats().keys == 1
-    assert limiter.stats().bytes < 10_000
+    assert limiter.stats().bytes < empty + 5000
 
 
-def test_a_long_log_shrinks_when_its_hits_expire(make_table, clock):
+def test_a_long_log_is_bounded_and_shrinks_when_its_hits_expire(make_table, clock):
     limiter = make_table("1000000/minute")
-    for _ in range(50_000):
-        clock.advance(ns=1)
+    empty = limiter.stats().bytes
+    for _ in range(100_000):
+        clock.advance(ns=1_000_000)
         limiter.allow()
-    assert limiter.stats().bytes > 500_000
+    assert 16_000 < limiter.stats().bytes - empty < 150_000
     for _ in range(10):
         clock.advance(20)
         limiter.allow()
-    assert limiter.stats().bytes < 10_000
+    assert limiter.stats().bytes < empty + 5000
+
+
+def test_the_memory_of_logs_that_are_reset_comes_back_in_about_a_second(make_table, clock):
+    limiter = make_table("1000000/day")
+    empty = limiter.stats().bytes
+    for _ in range(3000):
+        clock.advance(1)
+        flood(limiter, 8)
+    for key in range(8):
+        limiter.reset(key)
+    clock.advance(1.1)
+    for _ in range(10):
+        limiter.peek()
+    assert limiter.stats().bytes == empty
 
 
 def test_a_log_takes_memory_by_the_hit_and_a_window_by_the_segment(make_table, clock):
     log, window = make_table(f"{10**12}/minute"), make_table(SlidingWindow(f"{10**12}/minute"))
+    empty = log.stats().bytes
     log.allow(cost=10**12)
     for _ in range(5000):
         clock.advance(0.05)
         window.allow()
-    assert max(log.stats().bytes, window.stats().bytes) < 10_000
+    assert max(log.stats().bytes, window.stats().bytes) < empty + 5000
 
 
 @each_kind()
@@ -97,7 +114,7 @@ def test_a_full_table_refuses_newcomers_and_forgives_no_one(make_table, clock, k
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
     newcomer = np.flatnonzero(~admitted)[-1]
     for refusal in (limiter.hit(newcomer), limiter.peek(newcomer)):
-        assert (refusal.allowed, refusal.remaining) == (False, 0)
+        assert (refusal.allowed, refusal.remaining, refusal.reason) == (False, 0, "store_full")
         assert 0 < refusal.retry_after <= 3600
 
     for allowed in (True, True, False):
@@ -158,12 +175,12 @@ def test_a_log_that_cannot_grow_errs_against_the_key(make_table, clock):
     assert all(later - earlier >= 10**9 for earlier, later in zip(times, times[1000:], strict=False))
 
 
-def test_a_log_of_a_million_hits_is_exact(make_table, clock):
+def test_a_million_hits_return_no_more_than_a_thousandth_late(make_table, clock):
     limiter = make_table("1000000/hour")
     for _ in range(1_000_000):
-        clock._set(clock.now_ns + 1000)  # advance() would take most of the test's time
+        clock._set(clock.now_ns + 1_000_000)  # advance() would take most of the test's time
         limiter.allow()
-    assert limiter.hit(cost=700_000).retry_after == 3599.7
+    assert 3300 <= limiter.hit(cost=700_000).retry_after < 3303.6
     assert limiter.stats().overflowed == 0
 
 
@@ -200,14 +217,14 @@ def test_refunds_make_room_in_a_full_table(make_table, kind):
     assert flood(limiter, 1000, 10**6).all()
 
 
-def test_expired_entries_of_living_keys_make_room_in_a_full_table(make_table, clock):
+def test_expired_entries_of_living_keys_make_room_before_any_log_is_coarsened(make_table, clock):
     limiter = make_table("1000/day", max_bytes=2**22)
     for step in [*[1e-9] * 250, 23 * 3600]:
         clock.advance(step)
         flood(limiter, 400)
-    assert not flood(limiter, 100_000, 1000).all()
     clock.advance(2 * 3600)
-    assert flood(limiter, 3000, 10**6).all()
+    assert flood(limiter, 80_000, 10**6).all()
+    assert limiter.stats().overflowed == 0
 
 
 def test_a_charge_with_no_room_raises_and_can_be_made_later(make_table, clock):
@@ -222,9 +239,84 @@ def test_a_charge_with_no_room_raises_and_can_be_made_later(make_table, clock):
     assert limiter.hit("a").retry_after == 100
 
 
-def test_logs_that_grow_together_use_much_of_the_store_before_it_is_full(make_table, clock):
+def test_logs_that_grow_together_use_much_of_the_store_before_any_is_coarsened(make_table, clock):
     limiter, hits = make_table("1000000/hour", max_bytes=2**24), 0
-    while not limiter.stats().overflowed:
+    for _ in range(1000):
         clock.advance(ns=1)
-        hits += flood(limiter, 1000).sum()
-    assert hits * 16 > 2**24 / 5
+        hits += flood(limiter, 5000).sum()
+        if limiter.stats().overflowed:
+            break
+    assert 2**24 / 3 < hits * 8 < 2**24
+
+
+def late_by(limiter, key, first_expiry, clock):
+    """How long after the first hit's own expiry one permit returns."""
+    return limiter.peek(key, limiter.peek(key).remaining + 1).retry_after - (first_expiry - clock.now_ns / 1e9)
+
+
+def test_the_longest_logs_are_coarsened_first_and_only_a_little(make_table, clock):
+    limiter = make_table("10000/hour", max_bytes=2**22)
+    for second in range(900):
+        assert flood(limiter, 600).all()
+        if second % 50 == 0:
+            assert flood(limiter, 1000, 1000).all()
+        clock.advance(1)
+    assert limiter.stats().overflowed
+    assert {late_by(limiter, key, 3600, clock) for key in range(1000, 2000)} == {0}
+    assert 0 < max(late_by(limiter, key, 3600, clock) for key in range(600)) < 36
+    assert {limiter.peek(key).remaining for key in range(600)} == {9100}
+
+
+def test_newcomers_are_refused_only_when_keys_themselves_fill_the_store(make_table, clock):
+    plain, busy = (make_table("1000/hour", max_bytes=2**22) for _ in range(2))
+    hits = []
+    for _ in range(200):
+        hits.append(busy.hit(-1))
+        flood(busy, 2000, -2001)
+        clock.advance(1)
+    assert flood(busy, 200_000).sum() + 2001 >= flood(plain, 200_000).sum() * 0.99
+    assert {busy.peek(key).remaining for key in range(-2001, 0)} == {800}
+    for hit in hits[::2]:
+        busy.settle(hit, 0)
+    assert busy.peek(-1).remaining == 900
+
+
+@pytest.mark.parametrize("rates", ["50/day", "5/minute; 50/day"])
+def test_a_refusal_for_room_names_a_wait_that_holds(make_table, clock, rates):
+    limiter = make_table(rates, max_bytes=2**20)
+    for first in range(0, 40_000, 100):
+        clock.advance(1)
+        admitted = flood(limiter, 100, first)
+    newcomer = 39_900 + np.flatnonzero(~admitted)[0]
+    refusal = limiter.hit(newcomer)
+    assert refusal.reason == "store_full"
+    assert 86_000 <= refusal.retry_after < 86_100
+    clock.advance(refusal.retry_after)
+    assert limiter.hit(newcomer).reason == "policy"
+
+
+def test_a_known_key_needs_no_room_when_only_its_short_policy_is_idle(make_table, clock):
+    limiter = make_table("5/minute; 50/day", max_bytes=2**20)
+    known = np.flatnonzero(flood(limiter))
+    for first in (10**6, 2 * 10**6):
+        clock.advance(100)
+        flood(limiter, 30_000, first)
+    assert all(limiter.allow_many(known))
+
+
+@pytest.mark.parametrize(("rates", "keys"), [("100/minute", 4_000_000), ("5/minute; 50/day", 2_000_000)])
+def test_the_default_store_holds_millions_of_keys(clock, rates, keys):
+    assert flood(Limiter(rates, clock=clock), keys).all()
+
+
+@pytest.mark.parametrize(
+    ("rate", "customers", "gap", "calls"),
+    [("10000/hour", 5000, 1, 4000), ("10000/hour", 3000, 0.5, 8000), ("1000000/day", 3000, 10, 7000)],
+)
+def test_heavy_keys_leave_room_for_everyone_in_the_default_store(clock, rate, customers, gap, calls):
+    limiter = Limiter(rate, clock=clock)
+    for call in range(calls):
+        assert flood(limiter, customers).all()
+        assert limiter.allow(f"newcomer {call}")
+        clock.advance(gap)
+    assert limiter.stats().overflowed == 0

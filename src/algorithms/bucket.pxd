@@ -2,9 +2,14 @@
 
 from libc.stdint cimport uint64_t
 
-from algorithms.rules cimport Rule, State
+from algorithms.rules cimport Rule, State, Tokens
 from base.arithmetic cimport MAX_DEBT_NS, MAX_DEBT_TOKENS, muldiv, muldiv_down, muldiv_up, saturating_sub
 from base.atomics cimport unlikely
+
+
+cdef enum Rounding:
+    ROUND_DOWN
+    ROUND_UP
 
 
 cdef inline void prepare(Rule* rule) noexcept nogil:
@@ -79,22 +84,26 @@ cdef inline uint64_t used(const Rule* rule, State state, uint64_t now) noexcept 
     return muldiv(owed.time, rule.count, owed.amount + rule.period - 1, rule.period, &remainder)
 
 
-cdef inline State refunded(const Rule* rule, State state, uint64_t now, State receipt, uint64_t tokens) noexcept nogil:
-    """`receipt` is a bucket that has taken only the hit in question: no more comes back than that one still owes."""
-    cdef State asked = duration(rule, tokens, 0)
-    cdef State unpaid = debt(receipt, now)
-    return owing(rule, minus(rule, debt(state, now), asked if before(asked, unpaid) else unpaid), now)
+cdef inline State earlier(State a, State b) noexcept nogil:
+    return a if before(a, b) else b
 
 
-cdef inline State converted(const Rule* old, const Rule* new, State state, uint64_t now, bint round_up) noexcept nogil:
-    """The same debt of tokens, to be paid at the new rate."""
-    cdef State owed = debt(state, now)
-    cdef uint64_t fraction
+cdef inline Tokens tokens_in(State time, uint64_t count, uint64_t period) noexcept nogil:
+    """The inverse of `duration`."""
+    cdef Tokens tokens
+    tokens.whole = muldiv(time.time, count, time.amount, period, &tokens.fraction)
+    return tokens
+
+
+cdef inline State converted(
+    uint64_t old_count, uint64_t old_period, const Rule* new, State state, uint64_t now, Rounding rounding
+) noexcept nogil:
+    """The same debt of tokens, to be paid at the new rate from `now`."""
     if idle_at(state) <= now:
         return State(idle_at(state), 0)
-    cdef uint64_t tokens = muldiv(owed.time, old.count, owed.amount, old.period, &fraction)
-    if round_up:
-        fraction = muldiv_up(fraction, new.period, old.period)
+    cdef Tokens owed = tokens_in(debt(state, now), old_count, old_period)
+    if rounding == ROUND_UP:
+        owed.fraction = muldiv_up(owed.fraction, new.period, old_period)
     else:
-        fraction = muldiv_down(fraction, new.period, old.period)
-    return owing(new, duration(new, tokens, fraction), now)
+        owed.fraction = muldiv_down(owed.fraction, new.period, old_period)
+    return owing(new, duration(new, owed.whole, owed.fraction), now)

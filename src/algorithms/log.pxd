@@ -1,209 +1,329 @@
 """The sliding log, and the sliding window, which is a log whose hits share their segment's expiry.
 
-Entries lie in a ring, in order of expiry, each with the running total of all costs up to it. So any sum is one
-subtraction and any search is logarithmic. Writes are ordered so that a log is valid after each of them.
+An entry is the cost of the hits that expire at one instant. The slot holds the newest entry and the total of all, so
+a key with one entry needs nothing more. The older ones lie in a ring of words on the heap, in order of expiry. A word
+is either an expiry, which stands for a cost of 1, or an extra cost for the entry that follows. So most hits take one
+word, and turning an expiry into an extra merges its entry into the next, or with an extra of 0 removes it.
+
+A hit that fits even if nothing has expired only writes to the ring, so it need not wait for a cache miss there.
 """
 
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-from algorithms.rules cimport Rule, expiry
-from base.arithmetic cimport MAX_AMOUNT, MAX_COST, NEVER, saturating_sub
-from base.atomics cimport store, store32
-
-
-cdef struct Entry:
-    uint64_t expiry
-    uint64_t total  # wraps; only differences mean anything
-
-
-cdef struct Log:  # the size of a Pair
-    uint64_t ring  # its offset in the region << 8 | log2 of its capacity
-    uint32_t passed  # the last entry known to have expired, kept for its total; indices wrap
-    uint32_t newest
-
-
-cdef struct Ring:  # a Log as it stands at some instant, with its entries at hand
-    Entry* entries
-    uint32_t mask
-    uint32_t passed
-    uint32_t newest
+from algorithms cimport journal
+from algorithms.rules cimport LINE_BITS, MAX_ORDER, MIN_ORDER, Rule, Slot, block_at, block_bytes, expiry
+from base.arithmetic cimport MAX_AMOUNT, NEVER, muldiv_down, saturating_sub
+from base.atomics cimport Pair, store, store_pair, unlikely
 
 
 cdef enum:
-    MIN_ORDER = 2  # log2 of a new ring's capacity
-    LEAP_ORDER = 5
-    MAX_ORDER = 30  # of one that may still grow, so that indices fit 32 bits
+    EXACT_ENTRIES = 1000  # Past this, hits that expire in the same thousandth of a period share an entry.
+    MAX_ENTRIES = 2046  # in a ring; only updates of the period can bring a log to this
+    MOST_WORDS = 3  # that one hit adds
+    # The cell is (merged | entries | length | head | order | line, newest entry's cost | total).
+    ORDER_SHIFT = LINE_BITS
+    HEAD_SHIFT = ORDER_SHIFT + 4
+    LENGTH_SHIFT = HEAD_SHIFT + MAX_ORDER
+    ENTRIES_SHIFT = LENGTH_SHIFT + MAX_ORDER + 1
+    MERGED_SHIFT = ENTRIES_SHIFT + 11
+    TOTAL_BITS = 43
+    MAX_SLOT_COST = (1 << 20) - 1  # With a ring, more than this goes into an extra word.
 
 
-cdef inline uint64_t order(const Log* log) noexcept nogil:
-    return log.ring & 0xFF
+cdef struct Log:  # a slot's, unpacked
+    uint64_t* ring
+    uint64_t line
+    uint64_t order  # 0 if there is no ring
+    uint64_t head
+    uint64_t length  # in words
+    uint64_t entries  # in the ring
+    uint64_t merged  # whether a hit may have moved to a later entry
+    uint64_t total
+    uint64_t expiry  # of the newest entry
+    uint64_t cost  # of the newest entry, less the extras at the ring's end; at least 1 unless the log is empty
 
 
-cdef inline uint64_t ring_bytes(uint64_t order) noexcept nogil:
-    return sizeof(Entry) << order
+cdef inline uint64_t extra(uint64_t cost) noexcept nogil:
+    return 3ULL << 62 | cost
 
 
-cdef inline void create(Log* log, char* region, uint64_t offset) noexcept nogil:
-    (<Entry*>(region + offset))[0] = Entry(0, 0)
-    log[0] = Log(offset << 8 | MIN_ORDER, 0, 0)
+cdef inline bint is_extra(uint64_t word) noexcept nogil:
+    return word >= extra(0)
 
 
-cdef inline Ring view(const Log* log, char* region) noexcept nogil:
-    return Ring(<Entry*>(region + (log.ring >> 8)), (1U << order(log)) - 1, log.passed, log.newest)
+cdef inline uint64_t bits(uint64_t word, int start, int stop) noexcept nogil:
+    return (word >> start) % (1ULL << (stop - start))
 
 
-cdef inline Ring __fastcall view_at(const Log* log, char* region, uint64_t now) noexcept nogil:
-    cdef Ring ring = view(log, region)
-    if length(&ring) and entry(&ring, ring.passed + 1).expiry <= now:
-        ring.passed = first_past(&ring, False, now) - 1
-    return ring
+cdef inline Log __fastcall read(const Slot* slot, char* region) noexcept nogil:
+    cdef Log log
+    cdef uint64_t shape = slot.cell.low, costs = slot.cell.high
+    log.line, log.order = bits(shape, 0, ORDER_SHIFT), bits(shape, ORDER_SHIFT, HEAD_SHIFT)
+    log.head, log.length = bits(shape, HEAD_SHIFT, LENGTH_SHIFT), bits(shape, LENGTH_SHIFT, ENTRIES_SHIFT)
+    log.entries, log.merged = bits(shape, ENTRIES_SHIFT, MERGED_SHIFT), shape >> MERGED_SHIFT
+    log.ring, log.expiry, log.total = block_at(region, log.line), slot.word, bits(costs, 0, TOTAL_BITS)
+    log.cost = costs >> TOTAL_BITS if log.order else log.total
+    return log
 
 
-cdef inline Entry* entry(const Ring* ring, uint32_t index) noexcept nogil:
-    return &ring.entries[index & ring.mask]
+cdef inline Pair __fastcall cell_of(const Log* log) noexcept nogil:
+    cdef uint64_t shape = log.line | log.order << ORDER_SHIFT | log.head << HEAD_SHIFT | log.length << LENGTH_SHIFT
+    shape |= log.entries << ENTRIES_SHIFT | log.merged << MERGED_SHIFT
+    return Pair(shape, (log.cost & MAX_SLOT_COST) << TOTAL_BITS | log.total)
 
 
-cdef inline uint32_t length(const Ring* ring) noexcept nogil:
-    return ring.newest - ring.passed
+cdef inline uint64_t capacity(uint64_t order) noexcept nogil:
+    return block_bytes(order) // 8
 
 
-cdef inline uint64_t cost_between(const Ring* ring, uint32_t after, uint32_t through) noexcept nogil:
-    return entry(ring, through).total - entry(ring, after).total
+cdef inline uint64_t* __fastcall word_at(const Log* log, uint64_t index) noexcept nogil:
+    return &log.ring[(log.head + index) & ((1ULL << log.order) - 1)]
 
 
-cdef inline uint32_t first_past(const Ring* ring, bint by_cost, uint64_t bound) noexcept nogil:
-    """The first entry whose expiry, or cost so far, is above `bound`; else one past the newest.
+cdef inline void __fastcall push(Log* log, uint64_t word) noexcept nogil:
+    word_at(log, log.length)[0] = word
+    log.length += 1
 
-    It gallops from the oldest entry, which is nearly always the answer.
-    """
-    cdef uint64_t below = 0, above = length(ring) + 1ULL, step = 1, probe
-    cdef uint32_t index
-    while above - below > 1:
-        probe = below + min(step, (above - below) // 2)
-        index = ring.passed + <uint32_t>probe
-        if (cost_between(ring, ring.passed, index) if by_cost else entry(ring, index).expiry) > bound:
-            above = probe
+
+cdef inline void __fastcall push_entry(Log* log, uint64_t until, uint64_t cost) noexcept nogil:
+    if unlikely(cost > 1):
+        push(log, extra(cost - 1))
+    push(log, until)
+    log.entries += 1
+
+
+cdef inline void __fastcall empty(Log* log) noexcept nogil:
+    log.length = log.entries = log.merged = log.total = log.cost = 0
+
+
+cdef inline void __fastcall drop_ring(Log* log) noexcept nogil:
+    """Merge all entries into the newest."""
+    log.merged |= log.entries != 0
+    log.line = log.order = log.head = log.length = log.entries = 0
+    log.cost = log.total
+
+
+cdef inline uint64_t idle_at(const Log* log) noexcept nogil:
+    return log.expiry if log.total else 0
+
+
+cdef inline void __fastcall expire(Log* log, uint64_t now) noexcept nogil:
+    """Drop the entries that have expired, from `log` but not yet from its slot."""
+    cdef uint64_t word, index = 0, passed = 0, cost = 0
+    if log.expiry <= now:
+        empty(log)
+    while index < log.length:
+        word = word_at(log, index)[0]
+        index += 1
+        if unlikely(is_extra(word)):
+            cost += word - extra(0)
+        elif word > now:
+            break
         else:
-            below = probe
-            step *= 2
-    return ring.passed + <uint32_t>above
+            log.total = saturating_sub(log.total, cost + 1)
+            log.entries = saturating_sub(log.entries, 1)
+            passed, cost = index, 0
+    log.head, log.length = (log.head + passed) % (1 << MAX_ORDER), log.length - passed
 
 
-cdef inline uint64_t used(const Ring* ring) noexcept nogil:
-    return cost_between(ring, ring.passed, ring.newest)
+cdef inline bint __fastcall fits_anyway(const Rule* rule, const Log* log, uint64_t now, uint64_t cost) noexcept nogil:
+    """Whether the cost is admitted and stored in the same way whatever has expired."""
+    return (
+        now < log.expiry
+        and log.total + cost <= rule.limit
+        and log.length + 1 + unlikely((log.cost | cost) > 1) * (MOST_WORDS - 1) <= capacity(log.order)
+        and log.entries + 1 < EXACT_ENTRIES
+    )
 
 
-cdef inline uint64_t idle_at(const Ring* ring) noexcept nogil:
-    return entry(ring, ring.newest).expiry if length(ring) else 0
-
-
-cdef inline uint64_t __fastcall wait(const Rule* rule, const Ring* ring, uint64_t now, uint64_t cost) noexcept nogil:
+cdef inline uint64_t __fastcall wait(const Rule* rule, const Log* log, uint64_t now, uint64_t cost) noexcept nogil:
     """How long until `cost` fits."""
-    cdef uint64_t lacking = saturating_sub(used(ring) + cost, rule.limit)
+    cdef uint64_t index, word, returned = 0, lacking = saturating_sub(log.total + cost, rule.limit)
     if cost == 0 or lacking == 0:
         return 0
     if cost > rule.limit:
         return NEVER
-    return entry(ring, first_past(ring, True, lacking - 1)).expiry - now
+    for index in range(log.length if lacking + log.cost <= log.total else 0):
+        word = word_at(log, index)[0]
+        returned += word - extra(0) if unlikely(is_extra(word)) else 1
+        if returned >= lacking and not is_extra(word):
+            return word - now
+    return log.expiry - now
 
 
-cdef inline uint64_t __fastcall next_expiry(
-    const Rule* rule, const Ring* ring, uint64_t now, uint64_t since
-) noexcept nogil:
-    """Of a hit made now. `since` is when the rule began: an entry from before may not receipt one of its segments."""
-    cdef uint64_t newest = idle_at(ring)
-    if since + rule.period <= newest and now + rule.period < newest + rule.step.time:
-        return newest  # still in its segment, which saves three divisions
+cdef inline uint64_t __fastcall next_expiry(const Rule* rule, const Log* log, uint64_t now) noexcept nogil:
+    """Of a hit made now. An entry from before the rule began may not lie on one of its segments."""
+    cdef uint64_t newest = idle_at(log)
+    if rule.segments and rule.since + rule.period <= newest and now + rule.period < newest + rule.step.time:
+        return newest  # The hit is still in that segment, which saves three divisions.
     return max(expiry(rule, now), newest)
 
 
-cdef inline bint must_grow(const Ring* ring, uint64_t until) noexcept nogil:
-    return length(ring) == ring.mask < 1U << MAX_ORDER and idle_at(ring) < until
-
-
-cdef inline void __fastcall charge(Log* log, Ring* ring, uint64_t until, uint64_t cost) noexcept nogil:
-    """A full ring merges the cost into its newest entry, at the later expiry."""
-    cdef uint64_t total = entry(ring, ring.newest).total
-    cdef uint64_t held = 0
-    cost = min(cost, MAX_COST - used(ring))
-    store32(&log.passed, ring.passed)
-    if until == idle_at(ring) or length(ring) == ring.mask:
-        held = cost_between(ring, ring.newest - 1, ring.newest)
-    else:
-        ring.newest += 1
-    store(&entry(ring, ring.newest).expiry, until)
-    store(&entry(ring, ring.newest).total, total + min(cost, saturating_sub(MAX_AMOUNT, held)))
-    store32(&log.newest, ring.newest)
-
-
-cdef inline void refund(Log* log, Ring* ring, uint64_t until, uint64_t cost) noexcept nogil:
-    """Take `cost` off the entry that expires at `until`, by shifting the totals on its shorter side."""
-    cdef uint32_t found = first_past(ring, False, until - 1), step
-    cdef uint32_t older = found - ring.passed, newer = ring.newest - found + 1
-    cdef Entry* shifted
-    if newer == 0 or entry(ring, found).expiry != until:
-        return
-    cost = min(cost, cost_between(ring, found - 1, found))
-    store32(&log.passed, ring.passed)
-    for step in range(min(older, newer)):
-        shifted = entry(ring, found - 1 - step if older < newer else found + step)
-        store(&shifted.total, shifted.total + cost if older < newer else shifted.total - cost)
-    while length(ring) and cost_between(ring, ring.newest - 1, ring.newest) == 0:
-        ring.newest -= 1
-    store32(&log.newest, ring.newest)
-
-
-cdef inline void convert(const Rule* new, Log* log, char* region, uint64_t now) noexcept nogil:
-    """Merge whatever would outlast a hit made now into one entry that does not. Safe to repeat."""
-    cdef Ring ring = view(log, region)
-    cdef uint64_t until = expiry(new, now)
-    while length(&ring) > 1 and entry(&ring, ring.newest - 1).expiry >= until:
-        store(&entry(&ring, ring.newest - 1).total, entry(&ring, ring.newest).total)
-        ring.newest -= 1
-        store32(&log.newest, ring.newest)
-    if idle_at(&ring) > until:
-        store(&entry(&ring, ring.newest).expiry, until)
-
-
-cdef inline void forget(Log* log) noexcept nogil:
-    store32(&log.passed, log.newest)
-
-
-cdef inline uint64_t order_for_copy(const Rule* rule, const Log* log, const Ring* ring, bint roomy) noexcept nogil:
-    """Twice what the ring holds, but no more than it has.
-
-    With memory to spare, a long ring that is filling up leaps ahead instead: each copy is made on fresh pages,
-    which cost more than all else that a log does.
-    """
-    cdef uint64_t most = order(log), entries = 2 * (length(ring) + 1ULL), wanted = MIN_ORDER
-    if roomy and LEAP_ORDER <= most < MAX_ORDER:
-        entries *= 2
-        while length(ring) > ring.mask // 2 and most < order(log) + 2 and 1ULL << most <= (rule.segments or rule.limit):
-            most += 1
-    while wanted < most and 1ULL << wanted < entries:
-        wanted += 1
-    return wanted
-
-
-cdef inline void move(Log* log, const Ring* ring, char* region, uint64_t offset, uint64_t order) noexcept nogil:
-    """Make `log` a copy of `ring`. Entries keep their indices, so one store switches rings."""
-    cdef Ring target = Ring(<Entry*>(region + offset), (1U << order) - 1, ring.passed, ring.newest)
-    cdef uint32_t index = ring.passed, left = length(ring) + 1, run
-    cdef uint32_t mask = min(ring.mask, target.mask)
-    while left:
-        run = min(left, mask - (index & mask) + 1)
-        memcpy(entry(&target, index), entry(ring, index), run * sizeof(Entry))
-        index += run
-        left -= run
-    store32(&log.passed, ring.passed)
-    store32(&log.newest, ring.newest)
-    store(&log.ring, offset << 8 | order)
-
-
-cdef inline bint is_sound(const Log* log, char* region, uint64_t start, uint64_t end) noexcept nogil:
-    cdef uint64_t offset = log.ring >> 8
-    if not MIN_ORDER <= order(log) <= MAX_ORDER + 1 or offset % sizeof(Entry):
+cdef inline bint __fastcall starts_entry(const Rule* rule, const Log* log, uint64_t until) noexcept nogil:
+    if not log.total or until == log.expiry:
         return False
-    cdef Ring ring = view(log, region)
-    return start <= offset and offset + ring_bytes(order(log)) <= end and length(&ring) <= ring.mask
+    if unlikely(log.entries + 1 >= EXACT_ENTRIES):
+        return log.entries < MAX_ENTRIES and thousandth(rule, until) != thousandth(rule, log.expiry)
+    return True
+
+
+cdef inline uint64_t thousandth(const Rule* rule, uint64_t time) noexcept nogil:
+    return muldiv_down(time, EXACT_ENTRIES, rule.period)
+
+
+cdef inline bint __fastcall has_room(const Log* log, bint new_entry, uint64_t cost) noexcept nogil:
+    if new_entry:
+        return log.length + 1 + (log.cost > 1) + (cost > MAX_SLOT_COST) <= capacity(log.order)
+    return log.cost + cost <= MAX_SLOT_COST or not log.order or log.length < capacity(log.order)
+
+
+cdef inline void __fastcall charge(Log* log, Slot* slot, uint64_t until, bint new_entry, uint64_t cost) noexcept nogil:
+    """If the ring has no room, the hit joins the newest entry, which then expires with it.
+
+    A kill between the stores leaves the newest entry with this hit's expiry, and this hit uncounted.
+    """
+    if unlikely(cost >= MAX_AMOUNT):  # No refund can bring this under a limit, so older entries make no difference.
+        empty(log)
+        drop_ring(log)
+        log.expiry, log.total, log.cost = until, MAX_AMOUNT, MAX_AMOUNT
+        store(&slot.word, until)
+        store_pair(&slot.cell, cell_of(log))
+        return
+    if unlikely(not has_room(log, new_entry, cost)):
+        new_entry = False
+    if unlikely(not has_room(log, new_entry, cost) or (log.total + cost) >> TOTAL_BITS):
+        drop_ring(log)
+        cost, new_entry = min(cost, (1ULL << TOTAL_BITS) - 1 - log.total), False
+    if log.total != bits(slot.cell.high, 0, TOTAL_BITS):  # The words that expired must go before they are reused.
+        store_pair(&slot.cell, cell_of(log))
+    if new_entry:
+        push_entry(log, log.expiry, log.cost)
+        log.cost = 0
+    else:
+        log.merged |= log.total != 0 and until != log.expiry
+    log.expiry, log.total, log.cost = until, log.total + cost, log.cost + cost
+    fit_cost(log)
+    store(&slot.word, until)
+    store_pair(&slot.cell, cell_of(log))
+
+
+cdef inline void __fastcall fit_cost(Log* log) noexcept nogil:
+    if unlikely(log.cost > MAX_SLOT_COST) and log.order:
+        push(log, extra(log.cost - 1))
+        log.cost = 1
+
+
+cdef inline void refund(Log* log, Slot* slot, char* region, uint64_t until, uint64_t cost) noexcept nogil:
+    """Take `cost` off the entry that holds the hit that was to expire at `until`."""
+    cdef uint64_t word, taken, start = log.length, end = log.length, found = log.expiry
+    while start and (is_extra(word_at(log, start - 1)[0]) or word_at(log, start - 1)[0] >= until):
+        start -= 1
+        if not is_extra(word_at(log, start)[0]):
+            end, found = start, word_at(log, start)[0]
+    if not log.total or found < until or (found != until and not log.merged):
+        return
+    for start in range(start, end):
+        word = word_at(log, start)[0]
+        taken = min(cost, word - extra(0), log.total)
+        if taken:
+            cost, log.total = cost - taken, log.total - taken
+            journal.commit(region, slot, log.expiry, cell_of(log), word_at(log, start), word - taken)
+    if cost and end < log.length:
+        log.total, log.entries = saturating_sub(log.total, 1), saturating_sub(log.entries, 1)
+        journal.commit(region, slot, log.expiry, cell_of(log), word_at(log, end), extra(0))
+    elif cost:
+        refund_newest(log, cost)
+        journal.commit(region, slot, log.expiry, cell_of(log), NULL, 0)
+
+
+cdef inline void refund_newest(Log* log, uint64_t cost) noexcept nogil:
+    """If nothing is left of that entry, the one before it becomes the newest."""
+    cost = min(cost, log.cost, log.total)
+    log.total, log.cost = log.total - cost, log.cost - cost
+    while not log.cost and log.length:
+        log.length -= 1
+        if not is_extra(word_at(log, log.length)[0]):
+            log.expiry, log.cost = word_at(log, log.length)[0], 1
+            log.entries = saturating_sub(log.entries, 1)
+    if not log.cost:
+        empty(log)
+
+
+cdef inline void convert(const Rule* new, Slot* slot, char* region) noexcept nogil:
+    """Merge whatever would outlast a hit made at the update into one entry that does not. It is safe to repeat."""
+    cdef Log log = read(slot, region)
+    cdef uint64_t index, word, until = expiry(new, new.since)
+    if log.expiry <= until:
+        return
+    log.entries = 0
+    for index in range(log.length):
+        word = word_at(&log, index)[0]
+        if not is_extra(word) and word >= until:
+            store(word_at(&log, index), extra(1))
+        log.entries += word < until and log.entries < MAX_ENTRIES
+    journal.commit(region, slot, until, cell_of(&log), NULL, 0)
+
+
+cdef inline uint64_t packed_length(const Log* log) noexcept nogil:
+    """At most what `move` leaves."""
+    return min(log.length, 2 * log.entries + 1) + (log.cost > MAX_SLOT_COST)
+
+
+cdef inline uint64_t order_for(const Log* log) noexcept nogil:
+    """Of a ring that holds the log with some room to spare."""
+    cdef uint64_t order = MIN_ORDER, length = packed_length(log)
+    while order < MAX_ORDER and capacity(order) < length + length // 8 + MOST_WORDS:
+        order += 1
+    return order
+
+
+cdef inline void move(Log* log, char* region, uint64_t line, uint64_t order) noexcept nogil:
+    """Copy the words to a new ring, which the slot does not yet know of. If it is too small, entries are merged."""
+    cdef Log old = log[0]
+    cdef uint64_t first = min(old.length, capacity(old.order) - old.head % (1ULL << old.order))
+    if not order:
+        drop_ring(log)
+        return
+    log.ring, log.line, log.order, log.head = block_at(region, line), line, order, 0
+    if old.length == packed_length(&old) <= capacity(order) and old.cost <= MAX_SLOT_COST:
+        memcpy(log.ring, word_at(&old, 0), first * 8)
+        memcpy(log.ring + first, old.ring, (old.length - first) * 8)
+    else:
+        repack(log, &old, merge_shift(&old, capacity(order)))
+
+
+cdef inline uint64_t merge_shift(const Log* log, uint64_t words) noexcept nogil:
+    """Entries merge if their expiries differ only in this many low bits. Merging again so makes no hit later still."""
+    cdef uint64_t shift = 0, index = 0
+    if packed_length(log) <= words:
+        return 0
+    while index < log.length - 1 and is_extra(word_at(log, index)[0]):
+        index += 1
+    while shift < 63 and saturating_sub(log.expiry, word_at(log, index)[0]) >> shift >= words // 4:
+        shift += 1
+    return shift
+
+
+cdef inline void repack(Log* log, const Log* old, uint64_t shift) noexcept nogil:
+    """Write each entry with at most one extra."""
+    cdef uint64_t index, word, until = 0, cost = 0, extras = 0
+    log.length = log.entries = 0
+    for index in range(old.length + 1):
+        word = word_at(old, index)[0] if index < old.length else old.expiry
+        if index < old.length and is_extra(word):
+            extras += word - extra(0)
+            continue
+        # A damaged ring may hold more entries than its slot says.
+        if cost and until >> shift != word >> shift and log.length + MOST_WORDS <= capacity(log.order):
+            push_entry(log, until, cost)
+            cost = 0
+        log.merged |= cost != 0
+        until, cost, extras = word, cost + extras + 1, 0
+    log.entries = min(log.entries, <uint64_t>MAX_ENTRIES)
+    log.cost = cost - 1 + old.cost
+    fit_cost(log)
+
+
+cdef inline bint is_sound(const Log* log) noexcept nogil:
+    return (not log.order or MIN_ORDER <= log.order <= MAX_ORDER) and log.length <= capacity(log.order)

@@ -1,4 +1,4 @@
-"""A policy as the algorithms see it."""
+"""A policy as the algorithms see it, and the slot in which they keep one key's state under it."""
 
 from libc.stdint cimport uint64_t
 
@@ -14,9 +14,18 @@ cdef enum Algorithm:
 
 
 cdef enum:
-    # A bucket's or window's cell is (time, live bit | 22-bit tag | 41-bit amount).
+    # A bucket or a window is a counter. Its cell is (time, live bit | 0 | 21-bit tag | 41-bit amount).
     AMOUNT_BITS = 41
-    LIVE = 1 << 22
+    TAGS = 1 << 21
+    LINE_BITS = 22  # A block on a region's heap is found by the number of its first cache line.
+    MIN_ORDER = 3  # A block has 2**order words.
+    MAX_ORDER = 12
+
+
+cdef struct Slot:
+    uint64_t fingerprint  # of the key, with the policy's id in the low byte; it never changes once set
+    uint64_t word  # a bucket's rate, or a log's newest expiry
+    Pair cell
 
 
 cdef struct State:
@@ -25,28 +34,60 @@ cdef struct State:
     uint64_t amount
 
 
-cdef struct Rule:  # all words, so that it can be copied with atomic loads
+cdef struct Tokens:
+    uint64_t whole  # wraps
+    uint64_t fraction  # of `rule.period`
+
+
+cdef struct Receipt:  # what a refund needs to know of an admitted hit
+    State alone  # a bucket that has taken only this hit; otherwise, its time is when the hit stops counting
+    State after  # the key's bucket just after the hit
+    Tokens refunded  # the key's recorded refunds until then
+
+
+cdef struct Rule:  # All fields are words, so that a rule can be copied with atomic loads.
     uint64_t algorithm
+    uint64_t id  # of the policy's record in the table
     uint64_t is_global  # per_key=False
     uint64_t segments  # of a period, in Unix time; 0 where a hit counts from its own instant
     uint64_t count
     uint64_t period
     uint64_t limit
+    uint64_t since  # when the record's latest update began
+    uint64_t word  # that a counter's slot has if it is kept in these numbers
+    uint64_t salt  # ties a cell's tag to these numbers
     State step  # buckets: the time that one token takes; otherwise, the shortest segment's
     State span  # buckets: the time that `limit` tokens take
     uint64_t max_debt  # buckets: ns
-
-
-cdef inline Pair pack(State state, uint64_t tag) noexcept nogil:
-    return Pair(state.time, tag << AMOUNT_BITS | state.amount)
+    uint64_t serial  # of the record, which changes if its id goes to another policy
+    uint64_t updates  # of the record
 
 
 cdef inline State unpack(Pair cell) noexcept nogil:
     return State(cell.low, cell.high & MAX_AMOUNT)
 
 
-cdef inline uint64_t tag_in(Pair cell) noexcept nogil:
-    return cell.high >> AMOUNT_BITS
+cdef inline Pair frozen(State state) noexcept nogil:
+    """A cell that only the holder of its shard's lock may use."""
+    return Pair(state.time, state.amount)
+
+
+cdef inline uint64_t live_bits(const Rule* rule, uint64_t generation) noexcept nogil:
+    """What lies above the amount in a cell that lock-free callers may use. No other word in a region begins so.
+
+    The tag ties the cell to one key and one set of numbers, so that a stalled compare-and-swap cannot land on
+    another's. The multiplier is odd and near the golden section, so a few rebuilds and updates cannot cancel out.
+    """
+    return 2 * TAGS | (generation * 1296111 + rule.salt) % TAGS
+
+
+cdef inline uint64_t* block_at(char* region, uint64_t line) noexcept nogil:
+    return <uint64_t*>(region + line * 64)
+
+
+cdef inline uint64_t block_bytes(uint64_t order) noexcept nogil:
+    """Order 0 stands for no block."""
+    return 8ULL << order if order else 0
 
 
 cdef inline uint64_t expiry(const Rule* rule, uint64_t now) noexcept nogil:

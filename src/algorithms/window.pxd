@@ -28,9 +28,9 @@ cdef inline uint64_t reset_after(const Rule* rule, State state, uint64_t now) no
     return 0 if rule.segments and state.amount == 0 else saturating_sub(state.time, now)
 
 
-cdef inline State refunded(State state, State receipt, uint64_t cost) noexcept nogil:
-    """`receipt.time` is the end of the window that the hit went to."""
-    return State(state.time, saturating_sub(state.amount, cost)) if state.time == receipt.time else state
+cdef inline State refunded(State state, uint64_t end, uint64_t cost) noexcept nogil:
+    """`end` is that of the window that the hit went to."""
+    return State(state.time, saturating_sub(state.amount, cost)) if state.time == end else state
 
 
 cdef inline State converted(const Rule* new, State state, uint64_t now) noexcept nogil:

@@ -1,11 +1,11 @@
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint64_t
 
 
 cdef extern from "platform/atomics.h" nogil:
     uint64_t load "fl_load"(const uint64_t* at)
     void store "fl_store"(uint64_t* at, uint64_t value)
-    void store32 "fl_store32"(uint32_t* at, uint32_t value)
-    uint64_t increment "fl_increment"(uint64_t* at)
+    void store128 "fl_store128"(void* at, uint64_t low, uint64_t high)
+    uint64_t add_to "fl_add"(uint64_t* at, uint64_t amount)
     bint compare_and_swap "fl_swap"(uint64_t* at, uint64_t seen, uint64_t value)
     bint compare_and_swap128 "fl_swap128"(void* at, uint64_t seen_low, uint64_t seen_high, uint64_t low, uint64_t high)
     void order_loads "fl_order"()
@@ -34,6 +34,11 @@ cdef inline bint compare_and_swap_pair(Pair* at, Pair seen, Pair value) noexcept
 
 
 cdef inline void store_pair(Pair* at, Pair value) noexcept nogil:
-    """Both halves in one instruction, so that not even a kill can part them."""
+    """Both halves in one instruction, so that not even a kill can part them. A reader with no lock may see only one."""
+    store128(at, value.low, value.high)
+
+
+cdef inline void publish_pair(Pair* at, Pair value) noexcept nogil:
+    """The same, for readers with no lock too."""
     while not compare_and_swap_pair(at, load_pair(at), value):
         pass

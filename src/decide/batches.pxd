@@ -3,9 +3,10 @@
 from libc.stdint cimport uint8_t, uint64_t
 from libc.string cimport memcpy
 
+from algorithms.rules cimport Slot
 from base cimport integers
 from base.arithmetic cimport NEVER
-from base.atomics cimport load, prefetch, unlikely
+from base.atomics cimport unlikely
 from base.integers cimport Integers
 from decide cimport fast_path, locked_path
 from decide.fast_path cimport Lookup
@@ -13,9 +14,8 @@ from decide.outcomes cimport UNDECIDED, Request, Verdict
 from hashing cimport fingerprint
 from hashing.fingerprint cimport Secrets
 from table cimport file_format
-from table.file_format cimport CACHE_LINE
 from table.locks cimport Caller
-from table.shards cimport Shard, Table, read_clock, shard_at, shard_index, slot_at
+from table.shards cimport Shard, Table, prefetch_home, read_clock, shard_at
 
 
 cdef enum:
@@ -46,7 +46,7 @@ cdef inline Py_ssize_t run(
     while start < stop:
         size = min(stop - start, GROUP)
         hash_group(table, work, start, size, fingerprints)
-        for offset in range(size if load(&table.header.used) > CACHED_BYTES else 0):
+        for offset in range(size if is_large(table, fingerprints[0]) else 0):
             fetch(table, fingerprints[offset])
         for offset in range(size if table.lock_free else 0):
             lookups[offset] = fast_path.locate(table, fingerprints[offset])
@@ -54,9 +54,9 @@ cdef inline Py_ssize_t run(
         for offset in range(size):
             request = Request(fingerprints[offset], costs, True, NEVER, reading)
             if table.lock_free:
-                verdict = fast_path.lock_free(table, lookups[offset], request, NULL)
+                verdict = fast_path.decide_counter(table, lookups[offset], request, NULL)
             else:
-                verdict = fast_path.decide(table, request, NULL)
+                verdict = fast_path.try_lock(table, request, NULL)
             if unlikely(verdict == UNDECIDED):
                 verdict = locked_path.decide(table, request, NULL, caller)
                 if verdict == UNDECIDED:
@@ -71,7 +71,7 @@ cdef inline void __fastcall hash_group(
     const Table* table, const Work* work, Py_ssize_t start, Py_ssize_t size, uint64_t* fingerprints
 ) noexcept nogil:
     cdef Integers keys = work.integers
-    cdef const Secrets* secrets = &table.header.secrets
+    cdef const Secrets* secrets = table.secrets
     cdef Py_ssize_t offset
     if work.fingerprints:
         memcpy(fingerprints, work.fingerprints + start, size * sizeof(uint64_t))
@@ -80,8 +80,11 @@ cdef inline void __fastcall hash_group(
         fingerprints[offset] = fingerprint.of_integer(secrets, integers.item(&keys, start + offset))
 
 
+cdef inline bint is_large(const Table* table, uint64_t sample) noexcept nogil:
+    cdef Shard shard = shard_at(table, file_format.shard_index(sample, table.shape.shards))
+    return shard.capacity * table.shape.shards * sizeof(Slot) > CACHED_BYTES
+
+
 cdef inline void __fastcall fetch(const Table* table, uint64_t key) noexcept nogil:
-    cdef Shard shard = shard_at(table, shard_index(table, key))
-    cdef char* slot = <char*>slot_at(&shard, file_format.home(key, shard.capacity))
-    prefetch(slot)
-    prefetch(slot + CACHE_LINE)
+    cdef Shard shard = shard_at(table, file_format.shard_index(key, table.shape.shards))
+    prefetch_home(&shard, key)

@@ -1,196 +1,230 @@
-"""One key's state under its shard's lock, beside that of any per_key=False policies, whose key is constant."""
+"""A key's slots under their shard's lock, beside those of any per_key=False policies, whose key is constant.
+
+A function that takes `policies` or `keys` is inlined, so that a caller which gives a constant gets no loop. One that
+takes a `caller` may be given NULL, and then fails where it would have to wait, convert or rebuild.
+"""
 
 from libc.stdint cimport uint64_t
 
-from algorithms cimport dispatch
-from algorithms.dispatch cimport FIRST_HEAP_BYTES, View
-from algorithms.rules cimport Rule, State, pack
-from base.atomics cimport Pair, increment, load, store, unlikely
-from table cimport locks, rebuild, sizing, sweep, update
-from table.file_format cimport GLOBAL_FINGERPRINT, MAX_POLICIES, Region, Slot
+from algorithms cimport counter, dispatch
+from algorithms.dispatch cimport View
+from algorithms.rules cimport Receipt, Rule, Slot, block_bytes
+from base.atomics cimport Pair, add_to, load, order_loads, store, unlikely
+from table cimport file_format, locks, rebuild, sweep, update
+from table.file_format cimport GLOBAL_FINGERPRINT, Region
 from table.locks cimport Caller
-from table.rebuild cimport DONE, FULL, Status
+from table.rebuild cimport DONE, FAILED, FULL, Status
 from table.shards cimport (
-    Shard, Table, cells, freeze, probe, read_clock_in, rules_of, serves, shard_at, shard_index, tag_of, thaw,
-    version_start,
+    Shard, Table, find, is_current, lock_of, prefetch_home, probe, read_clock, rules_of, shard_at, take_block,
 )
-from table.sizing cimport Load
+from table.sizing cimport Need, Sieve
 
 
-cdef struct KeySlot:
-    Shard shard
-    uint64_t fingerprint
-    Slot* slot  # frozen; NULL for a new key
+cdef enum:
+    MAX_KEYS = 2
 
 
 cdef struct LockedKeys:
-    KeySlot keys[2]  # by `Rule.is_global`
-    uint64_t first  # the keys in use
-    uint64_t last
-    uint64_t version
+    Shard shards[MAX_KEYS]  # of the caller's key, and then of the constant one; they may be the same shard
+    uint64_t keys[MAX_KEYS]  # as they are stored
     const Rule* rules
-    uint64_t since
+    uint64_t version
     uint64_t now
-    View views[MAX_POLICIES]
+
+
+cdef inline uint64_t __fastcall key_of(const Rule* rule, uint64_t keys) noexcept nogil:
+    return rule.is_global if keys > 1 else 0
 
 
 cdef inline bint __fastcall enter(
-    Table* table, LockedKeys* locked, uint64_t fingerprint, uint64_t reading, Caller* caller
+    Table* table, LockedKeys* locked, uint64_t fingerprint, uint64_t reading, Caller* caller, uint64_t keys
 ) noexcept nogil:
     """`reading` is a batch's recent time, or 0."""
-    cdef uint64_t side
-    locked.first, locked.last = not table.has_keys, table.has_global
-    locked.keys[0].shard.index, locked.keys[0].fingerprint = shard_index(table, fingerprint), fingerprint
-    locked.keys[1].shard.index, locked.keys[1].fingerprint = table.shards, GLOBAL_FINGERPRINT
-    for side in range(locked.first, locked.last + 1):  # Locks are taken in this order, and the arena's last.
-        if not locks.acquire(table, &table.locks[locked.keys[side].shard.index], caller):
-            if side > locked.first:
-                locks.release(&table.locks[locked.keys[0].shard.index])
-            return False
-        locked.keys[side].shard = shard_at(table, locked.keys[side].shard.index)
+    cdef uint64_t key, known
+    cdef Region* region
+    for key in range(keys):
+        if key or unlikely(table.all_global):
+            fingerprint = GLOBAL_FINGERPRINT
+        locked.shards[key].index = file_format.shard_index(fingerprint, table.shape.shards)
+        locked.keys[key] = file_format.stored_key(fingerprint, table.shape.shards)
+    locked.shards[0] = shard_at(table, locked.shards[0].index)
+    prefetch_home(&locked.shards[0], locked.keys[0])
     while True:
-        locked.version = load(&table.header.version)
-        locked.now = locked.since = version_start(table, locked.version)
-        for side in range(locked.first, locked.last + 1):
-            update.catch_up(table, &locked.keys[side].shard, locked.version)
-            find(table, &locked.keys[side])
-            # Only now: a key that is missing may have been swept at any time until the lock was taken.
-            reading = read_clock_in(table, locked.keys[side].shard.region, reading)
-            locked.now = max(locked.now, reading)
-        if not unlikely(load(&table.header.version) != locked.version):
+        if caller and not update.refresh(table, caller):
+            return False
+        if not lock(table, locked, caller, keys):
+            return False
+        # The clock is read only now: a key that is missing may have been swept at any time until the lock was taken.
+        known = load(&table.known)
+        locked.now = reading if reading and not caller and not table.clock else read_clock(table, caller != NULL)
+        order_loads()
+        if not unlikely(not is_current(table, known)):
             break
-    locked.rules = rules_of(table, locked.version)
-    look(table, locked)
+        unlock(table, locked, keys)
+        if not caller:
+            return False
+    locked.rules, locked.version = rules_of(table, known), known >> 1
+    for key in range(keys):
+        locked.shards[key] = shard_at(table, locked.shards[key].index)
+        region = locked.shards[key].region
+        if caller:
+            update.catch_up(table, &locked.shards[key], locked.version)
+        elif unlikely(not region or region.version != locked.version):
+            unlock(table, locked, keys)
+            return False
+        if region and not unlikely(table.clock != NULL):
+            locked.now = max(locked.now, region.latest)
     return True
 
 
-cdef inline void __fastcall leave(Table* table, LockedKeys* locked) noexcept nogil:
-    cdef uint64_t side
-    for side in range(locked.first, locked.last + 1):
-        if locked.keys[side].slot:
-            thaw(table, &locked.keys[side].shard, locked.keys[side].slot)
-        locks.release(&table.locks[locked.keys[side].shard.index])
+cdef inline bint __fastcall lock(Table* table, const LockedKeys* locked, Caller* caller, uint64_t keys) noexcept nogil:
+    """Shards are locked in the order of their indices, after the update lock and before the arena's."""
+    cdef uint64_t first = min(locked.shards[0].index, locked.shards[keys - 1].index)
+    cdef uint64_t last = max(locked.shards[0].index, locked.shards[keys - 1].index)
+    if not lock_one(table, first, caller):
+        return False
+    if last != first and not lock_one(table, last, caller):
+        locks.release(lock_of(table, first))
+        return False
+    return True
+
+
+cdef inline bint __fastcall lock_one(Table* table, uint64_t index, Caller* caller) noexcept nogil:
+    return locks.lock_shard(table, index, caller) if caller else locks.acquire_if_free(table, lock_of(table, index))
+
+
+cdef inline void __fastcall unlock(Table* table, const LockedKeys* locked, uint64_t keys) noexcept nogil:
+    locks.release(lock_of(table, locked.shards[0].index))
+    if locked.shards[keys - 1].index != locked.shards[0].index:
+        locks.release(lock_of(table, locked.shards[keys - 1].index))
+
+
+cdef inline void __fastcall leave(Table* table, const LockedKeys* locked, View* views, uint64_t keys) noexcept nogil:
+    if table.lock_free and views[0].slot:
+        counter.thaw(views[0].rule, views[0].slot, locked.shards[0].generation)
+    unlock(table, locked, keys)
     sweep.if_due(table, locked.now)
 
 
-cdef inline void __fastcall find(const Table* table, KeySlot* key) noexcept nogil:
-    key.slot = probe(&key.shard, key.fingerprint, key.fingerprint)
-    if key.slot:
-        freeze(table, &key.shard, key.slot)
-
-
-cdef inline KeySlot* key_of(LockedKeys* locked, uint64_t policy) noexcept nogil:
-    return &locked.keys[locked.rules[policy].is_global]
-
-
-cdef inline uint64_t tag_for(LockedKeys* locked, uint64_t policy) noexcept nogil:
-    return tag_of(&key_of(locked, policy).shard, locked.version)
-
-
-cdef inline void __fastcall look(const Table* table, LockedKeys* locked) noexcept nogil:
-    cdef uint64_t policy
-    cdef KeySlot* key
-    cdef Pair* cell
-    for policy in range(table.policy_count):
-        key = key_of(locked, policy)
-        cell = &cells(&key.shard, key.slot)[policy] if key.slot else NULL
-        dispatch.look(&locked.views[policy], &locked.rules[policy], cell, <char*>key.shard.region, locked.now)
-
-
-cdef inline State __fastcall charge(LockedKeys* locked, uint64_t policy, uint64_t cost) noexcept nogil:
-    """Record a cost, whether or not it fits, and return its receipt. A key without a slot goes uncounted."""
-    cdef KeySlot* key = key_of(locked, policy)
-    if not cost or not key.slot:
-        return State(0, 0)
-    if unlikely(key.slot.forgotten):
-        key.slot.forgotten = False
-        key.shard.region.forgotten -= 1
-    growth(locked, policy, cost)
-    return dispatch.charge(&locked.views[policy], cost, tag_for(locked, policy))
-
-
-cdef inline uint64_t __fastcall growth(LockedKeys* locked, uint64_t policy, uint64_t cost) noexcept nogil:
-    return dispatch.growth(&locked.views[policy], cost, locked.since)
-
-
-cdef inline bint __fastcall is_ready(const Table* table, LockedKeys* locked, const uint64_t* costs) noexcept nogil:
-    """Whether the costs can be charged with no new memory: nearly always, for a known key."""
-    cdef uint64_t policy
-    for policy in range(table.policy_count):
-        if not key_of(locked, policy).slot or growth(locked, policy, costs[policy]):
-            return False
-    return True
-
-
-cdef inline Status reserve(
-    Table* table, LockedKeys* locked, const uint64_t* costs, bint take, Caller* caller
+cdef inline void __fastcall look(
+    const LockedKeys* locked, View* views, const uint64_t* costs, bint exact, uint64_t policies, uint64_t keys
 ) noexcept nogil:
-    """Find the slots and heap that charging the costs will need. FULL means that a new key has no lookup."""
-    cdef uint64_t side
-    cdef Status status = DONE
-    for side in reversed(range(locked.first, locked.last + 1)):
-        if status == DONE:
-            status = reserve_key(table, locked, &locked.keys[side], costs, take, caller)
-    return status
+    cdef uint64_t policy, key
+    cdef const Rule* rule
+    cdef Slot* slot
+    for policy in range(policies):
+        rule = &locked.rules[policy]
+        key = key_of(rule, keys)
+        slot = find(&locked.shards[key], locked.keys[key], rule)
+        dispatch.look(&views[policy], rule, slot, <char*>locked.shards[key].region, locked.now, costs[policy], exact)
 
 
-cdef inline Status reserve_key(
-    Table* table, LockedKeys* locked, KeySlot* key, const uint64_t* costs, bint take, Caller* caller
+cdef inline uint64_t __fastcall missing_slots(
+    const View* views, const uint64_t* costs, uint64_t key, uint64_t policies, uint64_t keys
 ) noexcept nogil:
-    cdef Load extra = needs(table, locked, key, costs)
+    """A key gets the slots of all its policies at its first charge under any."""
+    cdef uint64_t policy, missing = 0
+    cdef bint is_charged = False
+    for policy in range(policies):
+        if key_of(views[policy].rule, keys) == key:
+            missing += not views[policy].slot and views[policy].rule.count != 0
+            is_charged |= costs[policy] != 0
+    return missing if is_charged else 0
+
+
+cdef inline void __fastcall insert(
+    const LockedKeys* locked, View* views, uint64_t key, uint64_t policies, uint64_t keys
+) noexcept nogil:
+    cdef uint64_t policy
+    cdef const Shard* shard = &locked.shards[key]
+    cdef Slot* slot
+    for policy in range(policies):
+        if key_of(views[policy].rule, keys) == key and not views[policy].slot and views[policy].rule.count:
+            shard.region.slots += 1
+            slot = views[policy].slot = probe(shard, locked.keys[key], 0)
+            slot.word, slot.cell = views[policy].rule.word, Pair(0, 0)
+            store(&slot.fingerprint, locked.keys[key] | views[policy].rule.id)
+
+
+cdef inline Status reserve_slots(
+    Table* table, LockedKeys* locked, View* views, const uint64_t* costs, bint take, Caller* caller
+) noexcept nogil:
+    """FULL means that a new key has no place. A global budget gets its slots first, so that it counts such a key."""
+    cdef uint64_t key, keys = table.key_count
     cdef Status status = DONE
-    if not extra.keys and not (extra.heap and take):
-        return DONE
-    if unlikely(not (key.shard.region and sizing.has_room(key.shard.region, extra))):
-        status = make_room(table, locked, key, extra, caller)
-    if status == DONE and take:
-        if key.slot:
-            grow(table, locked, key, costs)
-        else:
-            insert(table, locked, key)
-        look(table, locked)
+    cdef Shard* shard
+    cdef Need more
+    for key in reversed(range(keys)):
+        shard, more = &locked.shards[key], Need(missing_slots(views, costs, key, table.policy_count, keys), 0)
+        if not more.slots or not (take or shard.region):
+            continue
+        status = make_room(table, locked, views, key, more, caller)
+        if status == FULL and key and shard.region and shard.region.slots + more.slots < shard.capacity:
+            status = DONE  # No flood of keys may keep a global budget out, so it can overfill a shard a little.
+        if status != DONE:
+            break
+        if take:
+            insert(locked, views, key, table.policy_count, keys)
     if status == FULL and take:
-        increment(&table.header.overflowed)
+        add_to(&table.header.overflowed, 1)
         caller.overflowed = True
-    return DONE if status == FULL and key.slot else status  # A known key can be charged without growing.
-
-
-cdef inline Load needs(const Table* table, LockedKeys* locked, KeySlot* key, const uint64_t* costs) noexcept nogil:
-    cdef Load extra = Load(0, 0)
-    cdef uint64_t policy
-    for policy in range(table.policy_count):
-        # A global budget takes its slot at the first charge of any kind, before a flood of keys can.
-        if costs[policy] and (key.shard.index == table.shards or not locked.rules[policy].is_global):
-            extra.keys = not key.slot
-        if serves(table, &key.shard, &locked.rules[policy]) and not dispatch.is_counter(&locked.rules[policy]):
-            extra.heap += growth(locked, policy, costs[policy]) if key.slot else <uint64_t>FIRST_HEAP_BYTES
-    return extra if extra.keys or key.slot else Load(0, 0)
-
-
-cdef inline Status make_room(Table* table, LockedKeys* locked, KeySlot* key, Load extra, Caller* caller) noexcept nogil:
-    cdef Status status = rebuild.make_room(table, &key.shard, extra, locked.version, locked.now, caller)
-    while status == FULL and table.has_heap and sweep.if_due(table, locked.now):  # others may hold idle memory
-        status = rebuild.make_room(table, &key.shard, extra, locked.version, locked.now, caller)
-    find(table, key)
-    look(table, locked)
     return status
 
 
-cdef inline void insert(const Table* table, LockedKeys* locked, KeySlot* key) noexcept nogil:
-    cdef Slot* slot = probe(&key.shard, key.fingerprint, 0)
-    cdef Region* region = key.shard.region
-    cdef uint64_t policy
-    region.keys += 1
+cdef inline Status reserve_blocks(
+    Table* table, LockedKeys* locked, View* views, const uint64_t* costs, const Receipt* receipts,
+    const uint64_t* refunds, Caller* caller,
+) noexcept nogil:
+    """Get the blocks that these charges, and any refunds, take. One that finds no room errs against the key."""
+    cdef uint64_t policy, key
+    cdef Status status
+    cdef View* view
     for policy in range(table.policy_count):
-        cells(&key.shard, slot)[policy] = pack(State(0, 0), tag_of(&key.shard, locked.version))
-        if serves(table, &key.shard, &locked.rules[policy]):
-            dispatch.create(&locked.rules[policy], &cells(&key.shard, slot)[policy], <char*>region, &region.heap_top)
-    store(&slot.fingerprint, key.fingerprint)
-    key.slot = slot
+        view, key = &views[policy], key_of(&locked.rules[policy], table.key_count)
+        if not needs_block(view, policy, costs, receipts, refunds):
+            continue
+        status = make_room(table, locked, views, key, Need(0, block_bytes(dispatch.grown_order(view))), caller)
+        if status == FAILED:
+            return FAILED
+        if not needs_block(view, policy, costs, receipts, refunds):
+            continue
+        if rebuild.has_room(table, &locked.shards[key], Need(0, block_bytes(dispatch.grown_order(view)))):
+            dispatch.grow(view, take_block(locked.shards[key].region, dispatch.grown_order(view)))
+        else:
+            add_to(&table.header.overflowed, 1)
+            caller.coarsened = True
+    return DONE
 
 
-cdef inline void grow(const Table* table, LockedKeys* locked, KeySlot* key, const uint64_t* costs) noexcept nogil:
-    cdef uint64_t policy
-    for policy in range(table.policy_count):
-        if serves(table, &key.shard, &locked.rules[policy]) and growth(locked, policy, costs[policy]):
-            dispatch.grow(&locked.views[policy], <char*>key.shard.region, &key.shard.region.heap_top)
+cdef inline bint needs_block(
+    const View* view, uint64_t policy, const uint64_t* costs, const Receipt* receipts, const uint64_t* refunds
+) noexcept nogil:
+    if refunds and refunds[policy]:
+        return dispatch.refund_must_grow(view, &receipts[policy], refunds[policy])
+    return view.slot and dispatch.must_grow(view, costs[policy])
+
+
+cdef inline Status make_room(
+    Table* table, LockedKeys* locked, View* views, uint64_t key, Need more, Caller* caller
+) noexcept nogil:
+    cdef uint64_t other, policy
+    cdef Shard* shard = &locked.shards[key]
+    if rebuild.has_room(table, shard, more):
+        rebuild.get_ready(table, shard, more)
+        return DONE
+    cdef const Region* before = shard.region
+    cdef Sieve sieve = Sieve(locked.rules, locked.now, 0, False, &locked.keys[0], table.key_count)
+    cdef Status status = rebuild.make_room(table, shard, more, &sieve, locked.version, caller)
+    if status == DONE or shard.region != before:
+        for other in range(table.key_count):
+            locked.shards[other] = shard_at(table, locked.shards[other].index)
+        for policy in range(table.policy_count):
+            look_again(table, locked, &views[policy])
+    return status
+
+
+cdef inline void look_again(const Table* table, const LockedKeys* locked, View* view) noexcept nogil:
+    cdef uint64_t key = key_of(view.rule, table.key_count), until = view.until
+    cdef Slot* slot = find(&locked.shards[key], locked.keys[key], view.rule)
+    dispatch.look(view, view.rule, slot, <char*>locked.shards[key].region, locked.now, 0, True)
+    dispatch.aim(view, until)

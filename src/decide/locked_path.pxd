@@ -1,78 +1,130 @@
-"""Deciding any hit, under its shard's lock."""
+"""Deciding any hit, under its shards' locks."""
 
 from libc.stdint cimport uint64_t
 
 from algorithms cimport dispatch
 from algorithms.dispatch cimport View
-from algorithms.rules cimport State
-from base.arithmetic cimport SECOND, saturating_sub
+from algorithms.rules cimport Rule
+from base cimport uptime
+from base.arithmetic cimport NEVER, SECOND, saturating_sub
 from base.atomics cimport unlikely
-from decide cimport locked_keys, outcomes
+from decide cimport locked_keys
 from decide.locked_keys cimport LockedKeys
 from decide.outcomes cimport ALLOWED, REFUSED, STORE_FULL, UNDECIDED, Outcome, Request, Verdict
-from table.file_format cimport Region
+from table cimport rebuild
+from table.file_format cimport MAX_POLICIES, Region
 from table.locks cimport Caller
 from table.rebuild cimport DONE, FAILED, FULL, Status
 from table.shards cimport Table
 
 
 cdef inline Verdict decide(Table* table, Request request, Outcome* outcome, Caller* caller) noexcept nogil:
-    """Check every policy, then charge every policy."""
+    cdef View views[MAX_POLICIES]
+    return run(table, request, outcome, views, caller, table.policy_count, table.key_count)
+
+
+cdef inline Verdict __fastcall run(
+    Table* table, Request request, Outcome* outcome, View* views, Caller* caller, uint64_t policies, uint64_t keys
+) noexcept nogil:
+    """Check every policy, and then charge every policy. With no `caller`, anything slow leaves it UNDECIDED."""
     cdef LockedKeys locked
     cdef uint64_t policy, wait, longest = 0, blocker = 0, delay = 0
     cdef Status room = DONE
-    cdef const View* view
-    cdef State state
-    if not locked_keys.enter(table, &locked, request.fingerprint, request.reading, caller):
+    if not locked_keys.enter(table, &locked, request.fingerprint, request.reading, caller, keys):
         return UNDECIDED
-    for policy in range(table.policy_count):
-        view = &locked.views[policy]
-        wait = dispatch.wait(view, request.costs[policy], request.max_delay)
-        if outcome:
-            delay = max(delay, dispatch.delay(view.rule, dispatch.state_in(view), locked.now))
+    locked_keys.look(&locked, views, request.costs, outcome != NULL, policies, keys)
+    for policy in range(policies):
+        wait = dispatch.wait(&views[policy], request.costs[policy], request.max_delay)
         if wait > longest:
             longest, blocker = wait, policy
-    if not longest and unlikely(not locked_keys.is_ready(table, &locked, request.costs)):
-        room = locked_keys.reserve(table, &locked, request.costs, request.consume, caller)
+        if outcome:
+            delay = max(delay, dispatch.delay(views[policy].rule, views[policy].state, locked.now))
+
+    if longest:
+        if not caller and unlikely(needs_care(&locked.rules[blocker], views, request, longest, policies)):
+            room = FAILED
+        for policy in range(policies if caller and request.consume else 0):
+            if request.costs[policy] and dispatch.is_foreign(&views[policy]):  # The wait holds at this caller's rate.
+                dispatch.save_counter(&views[policy], views[policy].state)
+    elif caller:
+        room = reserve(table, &locked, views, request, caller)
+    elif unlikely(not is_ready(&locked, views, request, policies, keys)):
+        room = FAILED
+
     cdef bint allowed = not longest and (room == DONE or (room == FULL and table.admit_when_full))
     if allowed and request.consume:
-        for policy in range(table.policy_count):
-            state = locked_keys.charge(&locked, policy, request.costs[policy])
-            if outcome:
-                outcome.receipts[policy] = state
-    if outcome:
+        for policy in range(policies):
+            if request.costs[policy] and views[policy].slot:
+                dispatch.charge(&views[policy], request.costs[policy], &outcome.receipts[policy] if outcome else NULL)
+    if outcome and room != FAILED:
         outcome.wait, outcome.delay, outcome.version = longest, delay if allowed else 0, locked.version
-        if allowed:
-            describe_scarcest(outcome, table, &locked)
-        elif longest:
-            describe(outcome, &locked, blocker)
+        if allowed or longest:
+            describe_one(outcome, views, blocker, allowed, policies)
         else:
-            describe_full(outcome, &locked)
-    locked_keys.leave(table, &locked)
+            describe_full(outcome, views, locked.shards[0].region)
+    locked_keys.leave(table, &locked, views, keys)
     return ALLOWED if allowed else UNDECIDED if room == FAILED else REFUSED
 
 
-cdef inline void describe(Outcome* outcome, LockedKeys* locked, uint64_t policy) noexcept nogil:
-    outcome.policy = policy
-    outcomes.describe(outcome, &locked.views[policy])
-
-
-cdef inline void describe_scarcest(Outcome* outcome, const Table* table, LockedKeys* locked) noexcept nogil:
+cdef inline bint __fastcall needs_care(
+    const Rule* blocker, const View* views, Request request, uint64_t wait, uint64_t policies
+) noexcept nogil:
+    """A counter that was written at a later time than a quick reading can refuse what fits."""
     cdef uint64_t policy
-    cdef Outcome other = outcome[0]
-    describe(outcome, locked, 0)
-    for policy in range(1, table.policy_count):
-        describe(&other, locked, policy)
-        if other.remaining < outcome.remaining:
-            outcome[0] = other
+    for policy in range(policies):
+        if dispatch.is_foreign(&views[policy]):
+            return True
+    return dispatch.is_counter(blocker.algorithm) and (wait <= uptime.MAX_EARLY_NS or request.reading)
 
 
-cdef inline void describe_full(Outcome* outcome, LockedKeys* locked) noexcept nogil:
-    """No policy refused, so the wait is an estimate of when there will be room."""
+cdef inline bint __fastcall is_ready(
+    const LockedKeys* locked, View* views, Request request, uint64_t policies, uint64_t keys
+) noexcept nogil:
+    """Whether the costs can be charged with no new block or region. A new key gets its slots."""
+    cdef uint64_t policy, missing
+    cdef bint is_known = True
+    for policy in range(policies):
+        is_known &= views[policy].slot != NULL
+        if unlikely(dispatch.must_grow(&views[policy], request.costs[policy])):
+            return False
+    if is_known:
+        return True
+    missing = locked_keys.missing_slots(views, request.costs, 0, policies, keys)
+    if keys > 1 or not missing or not rebuild.has_spare_slots(&locked.shards[0], missing):
+        return False
+    if request.consume:
+        locked_keys.insert(locked, views, 0, policies, keys)
+    return True
+
+
+cdef inline Status reserve(
+    Table* table, LockedKeys* locked, View* views, Request request, Caller* caller
+) noexcept nogil:
+    cdef Status room = locked_keys.reserve_slots(table, locked, views, request.costs, request.consume, caller)
+    if request.consume and (room == DONE or (room == FULL and table.admit_when_full)):
+        if locked_keys.reserve_blocks(table, locked, views, request.costs, NULL, NULL, caller) == FAILED:
+            return FAILED
+    return room
+
+
+cdef inline void __fastcall describe_one(
+    Outcome* outcome, const View* views, uint64_t blocker, bint allowed, uint64_t policies
+) noexcept nogil:
+    """The policy that refused, or else the one with the least remaining."""
+    cdef uint64_t policy, remaining
+    outcome.remaining = NEVER
+    for policy in range(policies):
+        remaining = saturating_sub(views[policy].rule.limit, dispatch.used_in(&views[policy]))
+        if remaining < outcome.remaining if allowed else policy == blocker:
+            outcome.policy, outcome.limit, outcome.remaining = policy, views[policy].rule.limit, remaining
+            outcome.reset_after = dispatch.reset_after_in(&views[policy])
+
+
+cdef inline void describe_full(Outcome* outcome, const View* views, const Region* region) noexcept nogil:
+    """No policy refused, so the wait is until there will be room."""
     cdef uint64_t policy = 0
-    cdef Region* region = locked.keys[locked.first].shard.region
-    while locked.rules[policy].is_global != locked.first:
+    while views[policy].slot:
         policy += 1
-    describe(outcome, locked, policy)
-    outcome.remaining, outcome.reason = 0, STORE_FULL
-    outcome.wait = outcome.reset_after = (saturating_sub(region.room_at, locked.now) if region else 0) or SECOND
+    outcome.policy, outcome.limit, outcome.remaining = policy, views[policy].rule.limit, 0
+    outcome.wait = outcome.reset_after = (saturating_sub(region.room_at, views[0].now) if region else 0) or SECOND
+    outcome.reason = STORE_FULL

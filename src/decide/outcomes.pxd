@@ -2,10 +2,7 @@
 
 from libc.stdint cimport uint64_t
 
-from algorithms cimport dispatch
-from algorithms.dispatch cimport View
-from algorithms.rules cimport Rule, State
-from base.arithmetic cimport saturating_sub
+from algorithms.rules cimport Receipt
 
 
 cdef enum Verdict:
@@ -37,18 +34,4 @@ cdef struct Outcome:  # of the one policy that a Decision describes
     uint64_t delay
     uint64_t version
     Reason reason
-    State* receipts  # one per policy, filled in when a hit is charged
-
-
-cdef inline void __fastcall describe_counter(
-    Outcome* outcome, const Rule* rule, State state, uint64_t now
-) noexcept nogil:
-    outcome.limit = rule.limit
-    outcome.remaining = saturating_sub(rule.limit, dispatch.used(rule, state, now))
-    outcome.reset_after = dispatch.reset_after(rule, state, now)
-
-
-cdef inline void __fastcall describe(Outcome* outcome, const View* view) noexcept nogil:
-    outcome.limit = view.rule.limit
-    outcome.remaining = saturating_sub(view.rule.limit, dispatch.used_in(view))
-    outcome.reset_after = dispatch.reset_after_in(view)
+    Receipt* receipts  # one per policy, blank until a hit is charged

@@ -1,9 +1,10 @@
-"""The 64 bits that stand for a key in a table. Never zero, which marks an empty slot.
+"""The 64 bits that stand for a key in a table.
 
 Integers and short keys take the top half of a 128-bit sum of their words times secret factors. That hash is
 strongly universal (Dietzfelbinger's multiply-shift): whichever two keys someone picks, they collide with
 probability 2**-64. A secret permutation follows, so that the table's timing shows nothing of the sum's
-structure. Long keys, which would need ever more factors, take SipHash.
+structure. Keys of 64 to 256 bytes are first cut to 128 bits by NH (from UMAC, by Black and others), which at most
+doubles that probability. Longer keys, which would need ever more secrets, take SipHash.
 """
 
 from libc.stdint cimport UINT64_MAX, uint8_t, uint64_t
@@ -17,6 +18,7 @@ from hashing.words cimport read64, tail
 
 cdef enum:
     SHORT_WORDS = 7
+    MEDIUM_WORDS = 32
 
 
 cdef struct Secrets:
@@ -26,7 +28,8 @@ cdef struct Secrets:
     Pair integer_addends[2]  # by sign
     Secret long_keys
     uint64_t stirring
-    uint64_t padding
+    uint64_t longest_medium  # in bytes; 0 in a table whose fingerprints came from format 1, which had no NH
+    uint64_t medium_keys[MEDIUM_WORDS]
 
 
 cdef struct Integer:
@@ -45,10 +48,27 @@ cdef inline uint64_t __fastcall of_bytes(const Secrets* secrets, const uint8_t* 
     if spells_integer(data, size, &integer):
         return of_integer(secrets, integer)
     if unlikely(size // 8 > SHORT_WORDS):
-        return siphash.of_bytes(&secrets.long_keys, data, size) or 1
+        return of_longer(secrets, data, size)
     for word in range(size // 8):
         add(&total, secrets.factors[word], read64(data + word * 8))
     return finish(secrets, total, tail(data, size) | <uint64_t>size << 56)
+
+
+cdef inline uint64_t of_longer(const Secrets* secrets, const uint8_t* data, size_t size) noexcept nogil:
+    cdef Pair digest = Pair(0, 0), total = secrets.addend
+    cdef size_t block, blocks = (size - 1) // 16
+    if size > secrets.longest_medium:
+        return siphash.of_bytes(&secrets.long_keys, data, size) or 1
+    for block in range(blocks):
+        add_block(&digest, &secrets.medium_keys[2 * block], data + 16 * block)
+    add_block(&digest, &secrets.medium_keys[2 * blocks], data + size - 16)  # It may overlap the one before.
+    add(&total, secrets.factors[0], digest.low)
+    add(&total, secrets.factors[1], digest.high)
+    return finish(secrets, total, 255ULL << 56 | size)
+
+
+cdef inline void add_block(Pair* digest, const uint64_t* keys, const uint8_t* block) noexcept nogil:
+    add(digest, Pair(read64(block) + keys[0], 0), read64(block + 8) + keys[1])
 
 
 cdef inline void add(Pair* total, Pair factor, uint64_t word) noexcept nogil:

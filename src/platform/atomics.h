@@ -1,4 +1,4 @@
-/* Atomics on 32, 64 and 128 bits. Loads acquire, stores release, and the rest are full barriers.
+/* Atomics on 64 and 128 bits. Loads acquire, stores release, and the rest are full barriers.
  * fl_order keeps even plain loads ahead of what follows. */
 #ifndef FL_ATOMICS_H
 #define FL_ATOMICS_H
@@ -32,13 +32,14 @@ static inline void fl_store(uint64_t *at, uint64_t value) {
     *(volatile uint64_t *)at = value;
 }
 
-static inline void fl_store32(uint32_t *at, uint32_t value) {
-    fl_order();
-    *(volatile uint32_t *)at = value;
+/* Windows has no fork and no shared table, so no one can find half of this done. */
+static inline void fl_store128(void *at, uint64_t low, uint64_t high) {
+    fl_store((uint64_t *)at, low);
+    fl_store((uint64_t *)at + 1, high);
 }
 
-static inline uint64_t fl_increment(uint64_t *at) {
-    return (uint64_t)_InterlockedIncrement64((volatile __int64 *)at);
+static inline uint64_t fl_add(uint64_t *at, uint64_t amount) {
+    return (uint64_t)_InterlockedExchangeAdd64((volatile __int64 *)at, (__int64)amount) + amount;
 }
 
 static inline int fl_swap(uint64_t *at, uint64_t seen, uint64_t value) {
@@ -74,9 +75,17 @@ static inline uint64_t fl_load(const uint64_t *at) { return __atomic_load_n(at, 
 
 static inline void fl_store(uint64_t *at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
 
-static inline void fl_store32(uint32_t *at, uint32_t value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+/* One instruction, in program order. */
+static inline void fl_store128(void *at, uint64_t low, uint64_t high) {
+#ifdef __x86_64__
+    typedef uint64_t fl_vector __attribute__((vector_size(16)));
+    __asm__ __volatile__("movdqa %1, %0" : "=m"(*(fl_vector *)at) : "x"((fl_vector){low, high}) : "memory");
+#else
+    __asm__ __volatile__("stp %x1, %x2, %0" : "=Q"(*(unsigned __int128 *)at) : "r"(low), "r"(high) : "memory");
+#endif
+}
 
-static inline uint64_t fl_increment(uint64_t *at) { return __sync_add_and_fetch(at, 1); }
+static inline uint64_t fl_add(uint64_t *at, uint64_t amount) { return __sync_add_and_fetch(at, amount); }
 
 static inline int fl_swap(uint64_t *at, uint64_t seen, uint64_t value) {
     return __sync_bool_compare_and_swap(at, seen, value);

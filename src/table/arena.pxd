@@ -1,123 +1,139 @@
-"""Where regions go, and how large they may be.
+"""Where regions go. Everything here needs the arena lock.
 
-The shards' views are the only record of what is in use: there is no free list to corrupt or leak. Chunks stay
-mapped for the table's life, so a stalled reader of an old region finds stale cells or zeros, never a fault.
-All but `allowance` need the arena lock.
+Memory is cut into slabs of one share each, and a slab holds regions of one size. There is a slab for each shard and
+one more, so a rebuild always finds a place. The shards' views are the only record of what is in use: there is no free
+list to corrupt or leak. Memory stays mapped for the table's life, so a stalled reader of an old region finds stale
+cells or zeros, never a fault.
 """
 
-from libc.stdint cimport uint64_t, uintptr_t
-from libc.stdlib cimport free, malloc
+from libc.stdint cimport uint8_t, uint16_t, uint64_t, uintptr_t
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memset
 
 from base cimport system
-from base.arithmetic cimport round_up, saturating_sub
-from base.atomics cimport load, store
+from base.arithmetic cimport round_up
+from base.atomics cimport store
 from table cimport file_format, files, owners
-from table.file_format cimport CACHE_LINE, MAX_SHARDS, Region
-from table.shards cimport Chunk, Shard, Table, shard_at
+from table.file_format cimport CACHE_LINE, MAX_SHARES, NO_SLAB, SMALLEST_REGION, WARM_SLABS, Region
+from table.shards cimport Loose, Shard, Table, shard_at
 
 
 cdef enum:
-    MIN_MAPPED = 1 << 16  # smaller chunks come from malloc, so that a small table needs no page of its own
+    MIN_MAPPED = 1 << 16  # A smaller private slab comes from malloc.
+    MAX_LOOSE = 2 * SMALLEST_REGION - 1
+    FIRST_SMALL_CLASS = 12  # A slab of these regions is never more than half used.
+    PREFAULT_BYTES = 1 << 16
 
 
-cdef struct Span:
-    uintptr_t start
-    uintptr_t end
+cdef inline char* slab_start(const Table* table, uint64_t slab) noexcept nogil:
+    return <char*>table.file + file_format.slab_offset(&table.shape, slab) if table.file else table.slabs[slab]
 
 
-cdef inline uint64_t size_of(const Shard* shard) noexcept nogil:
-    return shard.region.bytes if shard.region else 0
+cdef inline bint allocate(Table* table, Shard* fresh, int* error) noexcept nogil:
+    """Find a region of the shard's size class. It counts as free until a view is published.
 
-
-cdef inline uint64_t share(const Table* table) noexcept nogil:
-    return file_format.share(table.budget, table.shards, table.has_global)
-
-
-cdef inline bint keeps_pages(const Table* table) noexcept nogil:
-    """A stalled reader that touched a hole in a file would need disk space, and die of SIGBUS if there were none."""
-    return table.file and table.lock_free
-
-
-cdef inline uint64_t span_of(const Table* table, uint64_t size) noexcept nogil:
-    # Where pages are kept, every region stands for a whole share, so that scattered gaps cannot outgrow the budget.
-    return share(table) if size and keeps_pages(table) else size
-
-
-cdef inline uintptr_t end_of(const Table* table, const Shard* shard) noexcept nogil:
-    return <uintptr_t>shard.region + span_of(table, size_of(shard))
-
-
-cdef inline uint64_t allowance(const Table* table, const Shard* shard) noexcept nogil:
-    """The largest region that the shard may take, leaving room to rebuild any shard afterwards."""
-    if not table.has_heap:
-        return share(table)
-    # One key's log may dwarf all the rest, so these shards draw on the budget as they need.
-    cdef uint64_t used = load(&table.header.used)
-    cdef uint64_t spare = saturating_sub(table.budget, saturating_sub(used, size_of(shard)))
-    cdef uint64_t most = min(saturating_sub(table.budget, used), saturating_sub(spare, load(&table.header.largest)))
-    most = min(most, spare // 2)
-    return most - most % CACHE_LINE
-
-
-cdef inline void recount(Table* table) noexcept nogil:
-    cdef uint64_t index, used = 0, largest = 0
-    cdef Shard shard
-    for index in range(table.shards + 1):
-        shard = shard_at(table, index)
-        used += size_of(&shard)
-        largest = max(largest, size_of(&shard))
-    store(&table.header.used, used)
-    store(&table.header.largest, largest)
-
-
-cdef inline uint64_t list_gaps(const Table* table, const Chunk* chunk, Span* gaps) noexcept nogil:
-    """The chunk's free spans, lowest first."""
-    cdef uint64_t index, at, count = 1
-    cdef Shard shard
-    cdef uintptr_t start
-    gaps[0] = Span(chunk.start, chunk.end)
-    for index in range(table.shards + 1):
-        shard = shard_at(table, index)
-        start = <uintptr_t>shard.region
-        if chunk.start <= start < chunk.end:
-            at = count
-            while gaps[at - 1].start > start:
-                gaps[at] = gaps[at - 1]
-                at -= 1
-            gaps[at] = Span(end_of(table, &shard), gaps[at - 1].end)
-            gaps[at - 1].end = start
-            count += 1
-    return count
-
-
-cdef inline Region* allocate(Table* table, uint64_t size, int* error) noexcept nogil:
-    """The first gap that fits, which counts as free until a view is published.
-
-    NULL if the OS has no more. If it failed for a reason that other processes may not share, that is put in `error`.
+    This fails if the OS has no more. If other processes may not share the reason, that is put in `error`.
     """
-    cdef Span gaps[MAX_SHARDS + 2]
-    cdef Chunk** link = &table.chunks
-    cdef uint64_t index, last = 0
-    while link[0]:
-        last = link[0].end - link[0].start
-        if last >= size:
-            for index in range(list_gaps(table, link[0], gaps)):
-                if gaps[index].end - gaps[index].start >= span_of(table, size):
-                    return <Region*>gaps[index].start if back(table, gaps[index].start, size, error) else NULL
-        link = &link[0].next
-    cdef Chunk* chunk = NULL if table.file else new_chunk(max(size, min(4 * last, table.budget // 4)))
-    store(<uint64_t*>link, <uintptr_t>chunk)
-    return <Region*>chunk.start if chunk else NULL
+    cdef uint64_t index, size = file_format.region_bytes(&table.shape, fresh.size_class)
+    if not table.file and size <= MAX_LOOSE:
+        fresh.slab, fresh.region = NO_SLAB, <Region*>take_loose(table, size)
+        return fresh.region != NULL
+    if not place(table, fresh) or not back(table, <char*>fresh.region, size, error):
+        return False
+    for index in range(<uint64_t>WARM_SLABS):
+        if table.header.warm[index] == fresh.slab + 1:
+            table.header.warm[index] = 0
+    return True
 
 
-cdef inline bint back(Table* table, uintptr_t start, uint64_t size, int* error) noexcept nogil:
+cdef inline bint place(Table* table, Shard* fresh) noexcept nogil:
+    cdef uint8_t taken[MAX_SHARES]
+    cdef uint64_t index, position = 0, size = file_format.region_bytes(&table.shape, fresh.size_class)
+    cdef Shard shard
+    fresh.slab = choose_slab(table, fresh.size_class)
+    if not table.file and not map_slab(table, fresh.slab):
+        return False
+    cdef char* start = slab_start(table, fresh.slab)
+    memset(taken, 0, table.shape.shards + 1)
+    for index in range(table.shape.shards):
+        shard = shard_at(table, index)
+        if shard.region and shard.slab == fresh.slab:
+            taken[min(<uint64_t>(<char*>shard.region - start) // size, table.shape.shards + 1)] = True
+    while taken[position]:
+        position += 1
+    fresh.region = <Region*>(start + position * size)
+    return True
+
+
+cdef inline uint64_t choose_slab(const Table* table, uint64_t size_class) noexcept nogil:
+    """One that has such regions and room for another, or else an empty one. Large regions get the warm ones."""
+    cdef uint16_t counts[MAX_SHARES]
+    cdef uint64_t index, slab, best = NO_SLAB, most = file_format.regions_per_slab(size_class)
+    cdef Shard shard
+    memset(counts, 0, (table.shape.shards + 1) * sizeof(uint16_t))
+    for index in range(table.shape.shards):
+        shard = shard_at(table, index)
+        if shard.region and shard.slab != NO_SLAB:
+            counts[shard.slab] = counts[shard.slab] + 1 if shard.size_class == size_class else MAX_SHARES
+    for slab in range(table.shape.shards + 1):
+        if 0 < counts[slab] < min(most, <uint64_t>MAX_SHARES):
+            return slab
+        if not counts[slab] and (best == NO_SLAB or suits(table, slab, size_class) > suits(table, best, size_class)):
+            best = slab
+    return best
+
+
+cdef inline uint64_t classes_in_use(const Table* table) noexcept nogil:
+    """A bit for each."""
+    cdef uint64_t index, classes = 0
+    for index in range(table.shape.shards):
+        classes |= <uint64_t>(shard_at(table, index).region != NULL) << shard_at(table, index).size_class
+    return classes
+
+
+cdef inline bint suits(const Table* table, uint64_t slab, uint64_t size_class) noexcept nogil:
+    cdef uint64_t index
+    cdef bint is_warm = False
+    for index in range(<uint64_t>WARM_SLABS):
+        is_warm |= table.header.warm[index] == slab + 1
+    return is_warm == (size_class < FIRST_SMALL_CLASS)
+
+
+cdef inline bint map_slab(Table* table, uint64_t slab) noexcept nogil:
+    if not table.slabs:
+        table.slabs = <char**>calloc(table.shape.shards + 1, sizeof(char*))
+    if table.slabs and not table.slabs[slab]:
+        if table.shape.share < MIN_MAPPED:
+            table.slabs[slab] = take_loose(table, table.shape.share)
+        else:
+            table.slabs[slab] = <char*>system.map(table.shape.share)
+    return table.slabs and table.slabs[slab]
+
+
+cdef inline char* loose_start(Loose* loose) noexcept nogil:
+    return <char*>round_up(<uintptr_t>(loose + 1), CACHE_LINE)
+
+
+cdef inline char* take_loose(Table* table, uint64_t size) noexcept nogil:
+    cdef Loose* loose = table.loose
+    while loose and (loose.taken or loose.size != size):
+        loose = loose.next
+    if not loose:
+        loose = <Loose*>malloc(sizeof(Loose) + CACHE_LINE + size)
+        if not loose:
+            return NULL
+        loose[0] = Loose(table.loose, size, False)
+        store(<uint64_t*>&table.loose, <uintptr_t>loose)
+    loose.taken = True
+    return loose_start(loose)
+
+
+cdef inline bint back(Table* table, char* start, uint64_t size, int* error) noexcept nogil:
     """See that the span's pages can be touched."""
     if not table.file:
         return True
-    cdef uint64_t offset = start - <uintptr_t>table.file
+    cdef uint64_t offset = start - <char*>table.file
     cdef uint64_t end = round_up(offset + size, system.page_size())
-    if end <= min(table.warm, table.file.length) and not keeps_pages(table):  # it has no holes so far
-        return True
     cdef int failure = owners.restore(&table.handle)
     failure = failure or files.reserve(table.handle.descriptor, offset, offset + size, end)
     if failure:
@@ -127,51 +143,70 @@ cdef inline bint back(Table* table, uintptr_t start, uint64_t size, int* error) 
     return True
 
 
-cdef inline void discard(Table* table, Span old) noexcept nogil:
-    """Give back the pages of an unpublished region, but for those that it shares with one in use."""
-    cdef Span gaps[MAX_SHARDS + 2]
-    cdef Chunk* chunk = table.chunks
-    cdef uint64_t index, page = system.page_size()
-    cdef uintptr_t start, end
-    cdef uint64_t warm = table.warm
-    while not chunk.start <= old.start < chunk.end:
-        warm = saturating_sub(warm, chunk.end - chunk.start)
-        chunk = chunk.next
-    if old.end - chunk.start <= warm:
+cdef inline void prefault(Table* table, uint64_t size_class) noexcept nogil:
+    """Fault in a few pages of the region that a rebuild would take now. All at once, they would stall one call."""
+    cdef Shard next = Shard(0, NULL, 0, size_class, 0, 0)
+    cdef uint64_t size = file_format.region_bytes(&table.shape, size_class)
+    cdef int error = 0
+    if not place(table, &next):
         return
-    if keeps_pages(table) or not (table.file or is_mapped(chunk.end - chunk.start)):
+    cdef uint64_t done = table.prefault_at - <uintptr_t>next.region
+    if done > size:
+        done = 0
+    cdef uint64_t more = min(size - done, <uint64_t>PREFAULT_BYTES)
+    if more and back(table, <char*>next.region + done, more, &error):
+        memset(<char*>next.region + done, 0, more)
+        table.prefault_at = <uintptr_t>next.region + done + more
+
+
+cdef inline void release(Table* table, const Shard* old) noexcept nogil:
+    """Note that a region is no longer published. If its slab is now empty, keep that warm or give its pages back."""
+    cdef uint64_t index
+    cdef Loose* loose = table.loose
+    if old.slab == NO_SLAB:
+        while loose_start(loose) != <char*>old.region:
+            loose = loose.next
+        loose.taken = False
         return
-    for index in range(list_gaps(table, chunk, gaps)):
-        start = max(round_up(max(gaps[index].start, chunk.start + warm), page), old.start - old.start % page)
-        end = min(gaps[index].end - gaps[index].end % page, round_up(old.end, page))
-        if start < end and table.file:
-            files.discard(<void*>start, end - start)
-        elif start < end:
-            system.discard(<void*>start, end - start)
+    for index in range(table.shape.shards):
+        if shard_at(table, index).region and shard_at(table, index).slab == old.slab:
+            return
+    for index in range(<uint64_t>WARM_SLABS if old.size_class < FIRST_SMALL_CLASS else 0):
+        if not table.header.warm[index]:
+            table.header.warm[index] = old.slab + 1
+            return
+    if old.size_class < FIRST_SMALL_CLASS:
+        discard(table, old.slab)
 
 
-cdef inline bint is_mapped(uint64_t size) noexcept nogil:
-    return size >= MIN_MAPPED
+cdef inline void cool(Table* table) noexcept nogil:
+    cdef uint64_t index
+    for index in range(<uint64_t>WARM_SLABS):
+        if table.header.warm[index]:
+            discard(table, table.header.warm[index] - 1)
+            table.header.warm[index] = 0
 
 
-cdef inline Chunk* new_chunk(uint64_t size) noexcept nogil:
-    cdef Chunk* chunk = <Chunk*>malloc(sizeof(Chunk) + (0 if is_mapped(size) else size + CACHE_LINE))
-    if not chunk:
-        return NULL
-    chunk.start = <uintptr_t>system.map(size) if is_mapped(size) else round_up(<uintptr_t>(chunk + 1), CACHE_LINE)
-    if not chunk.start:
-        free(chunk)
-        return NULL
-    chunk.end = chunk.start + size
-    chunk.next = NULL
-    return chunk
+cdef inline void discard(Table* table, uint64_t slab) noexcept nogil:
+    cdef uintptr_t page = system.page_size(), start = <uintptr_t>slab_start(table, slab)
+    cdef uintptr_t first = round_up(start, page), end = (start + table.shape.share) // page * page
+    if table.shape.share < MIN_MAPPED:
+        return
+    if not table.file:
+        system.discard(<void*>first, end - first)
+    # A stalled reader that touched a hole in a file would need disk space, and die of SIGBUS if there were none.
+    elif not table.header.has_lock_free_readers:
+        files.discard(<void*>first, end - first)
 
 
 cdef inline void close(Table* table) noexcept nogil:
-    cdef Chunk* chunk
-    while table.chunks:
-        chunk = table.chunks
-        table.chunks = chunk.next
-        if is_mapped(chunk.end - chunk.start):
-            system.unmap(<void*>chunk.start, chunk.end - chunk.start)
-        free(chunk)
+    """For private memory."""
+    cdef uint64_t slab
+    cdef Loose* loose
+    for slab in range(table.shape.shards + 1 if table.slabs and table.shape.share >= MIN_MAPPED else 0):
+        if table.slabs[slab]:
+            system.unmap(table.slabs[slab], table.shape.share)
+    free(table.slabs)
+    while table.loose:
+        loose, table.loose = table.loose, table.loose.next
+        free(loose)

@@ -1,12 +1,13 @@
 """Everything that fixes a shared file's shape. A change here needs a new FORMAT and a migration.
 
-A table holds offsets from its header, never pointers, so that it can live in a file. Rules, cells, log entries and
-fingerprints are stored too, as algorithms/ and hashing/ make them. Any change to these fails tests/formats.
+A table holds offsets from its header, never pointers, so that it can live in a file. Slots, blocks and fingerprints
+are stored too, as algorithms/ and hashing/ make them. Any change to these fails tests/formats.
 """
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 
-from algorithms.rules cimport LIVE, Rule
+from algorithms.journal cimport Journal
+from algorithms.rules cimport Slot
 from base.arithmetic cimport round_up, saturating_sub
 from base.atomics cimport Pair
 from hashing.fingerprint cimport Secrets
@@ -17,12 +18,22 @@ cdef extern from *:
 
 
 cdef enum:
-    FORMAT = 1
-    MAX_POLICIES = 64
-    MAX_SHARDS = 256
+    FORMAT = 2
+    MAX_POLICIES = 64  # in a limiter
+    MAX_RECORDS = 255  # in a file; a policy's id is the number of its record, from 1
+    MAX_SHARES = 4096
+    USUAL_SHARES = 64
+    USUAL_SHARE = 4 << 20  # bytes; a rebuild copies at most one share, which bounds the longest call
+    SMALLEST_SHARE = 1 << 16  # unless the whole table is smaller than three of these
+    SMALLEST_REGION = 1024
     CACHE_LINE = 64
-    PADDED_BIT = 31
-    GLOBAL_FINGERPRINT = 1  # of the one slot in the last shard, which holds the per_key=False policies
+    WARM_SLABS = 2
+    GLOBAL_FINGERPRINT = 1  # the constant key of a per_key=False policy
+    # A shard's view is (the region's offset, generation | slab | size class | capacity in slots).
+    CLASS_SHIFT = 24
+    SLAB_SHIFT = 30
+    GENERATION_SHIFT = 43
+    NO_SLAB = (1 << (GENERATION_SHIFT - SLAB_SHIFT)) - 1
 
 
 cdef struct Preamble:  # what a file holds before its header
@@ -32,103 +43,131 @@ cdef struct Preamble:  # what a file holds before its header
     Pair clock  # (Unix time minus the host's uptime, the boot that this holds for)
     uint64_t seal
     uint64_t length  # that the file has had; anything shorter was truncated
-
-
-cdef struct Header:  # followed by two sets of rules, the shards' views and the shards' locks
-    # Read by every decision
+    uint64_t origin[2]  # the digest in the name of the file of format 1 that this one replaces
     Secrets secrets
-    uint64_t version  # of the numbers; its low bit picks the rules and the `since` in force
+    uint64_t padding[4]
+
+
+cdef struct Header:  # followed by the shards' views, their locks, and the policies' records
+    # Read by every decision
+    uint64_t version  # grows with each update, and when records are reclaimed
     uint64_t sweep_at
-    uint64_t since[2]  # when a version began
-    uint64_t padding[2]
+    uint64_t has_lock_free_readers
+    uint64_t padding[5]
     # Written by rebuilds and updates
     uint64_t update_lock
     uint64_t arena_lock
     uint64_t generations
-    uint64_t used  # bytes in all regions
-    uint64_t largest  # bytes in the largest
     uint64_t overflowed
     uint64_t collisions  # failed compare-and-swaps
     uint64_t last_swept
+    uint64_t last_built
+    uint32_t warm[WARM_SLABS]  # empty slabs whose pages are kept for the next rebuilds, each plus 1; or 0
 
 
-cdef struct Region:  # a shard's memory: this, then its slots, then a heap for state that outgrows a cell
-    # Odd words stay below 2**63, so that none looks like a live cell to a stalled reader.
-    uint64_t room_at  # when enough keys will be idle to make a sweep worth its time
-    uint64_t bytes
+cdef struct Numbers:  # of a policy, from one update to the next
+    uint64_t version  # of the table, in which they begin
+    uint64_t updates  # how many led to them; its low bit is their place in the record
+    uint64_t since  # when they began; NEVER until that has been read, which is after they are published
+    uint64_t count
+    uint64_t period
+    uint64_t limit
+    uint64_t ordinal  # among a limiter's policies that are alike in all else
+
+
+cdef struct Record:  # what a policy is known by: this, with its period and ordinal
+    uint64_t serial  # 0 if the record is free
+    uint8_t algorithm
+    uint8_t mixed  # whether a limiter was built with other numbers than the latest update's
+    uint16_t segments
+    uint32_t scope  # 1 for a global budget, else 0
+    Numbers numbers[2]
+
+
+cdef struct Region:  # a shard's memory: this, then its slots, then a heap for their blocks
+    Journal journal
     uint64_t sweep_at
-    uint64_t version  # that all its cells are in
-    uint64_t full_within  # the allowance in which it last failed to make room, or 0
-    uint64_t max_keys
-    uint64_t keys  # slots taken
-    uint64_t forgotten  # of those, keys that were reset, or refunded to nothing
-    uint64_t heap_start
+    uint64_t room_at  # when a key will be idle whose slots a newcomer can have
+    uint64_t version  # of the table, that all its slots are in
+    uint64_t latest  # No one decides as of an earlier time, since keys that were idle by then may be gone.
+    uint64_t slots  # taken
+    uint64_t max_slots
     uint64_t heap_top
-    uint64_t latest  # the last time that a holder of its lock went by
-    uint64_t padding
+    uint64_t cleared  # slots, since it was built
+    uint64_t lacks  # what a rebuild could not give it
+    uint64_t recheck_at  # Until then, it does not try again.
 
 
-# A cell for each policy follows each slot. In a padded shard the cells come after all the slots instead, a cache
-# line each, so that cores deciding for different keys never write to a line that the other reads.
-cdef struct Slot:
-    uint64_t fingerprint  # never changes once set
-    uint64_t forgotten
+cdef struct Shape:  # of a table, which follows from its `max_bytes`
+    uint64_t shards
+    uint64_t records
+    uint64_t share  # bytes in a slab, and the most that a shard may take
+    uint64_t lock_stride  # in words
 
 
-cdef inline uint64_t count_shards(uint64_t max_bytes, uint64_t policy_count) noexcept nogil:
-    """Enough shards that a rebuild is brief and needs little spare room, and few enough that each holds many keys."""
-    cdef uint64_t shards = 1
-    while shards < MAX_SHARDS and max_bytes // shards >= (policy_count << 15 if shards < 64 else 8 << 20):
-        shards *= 2
-    return shards
+cdef inline Shape shape_of(uint64_t max_bytes, uint64_t records, bint parallel) noexcept nogil:
+    """One share is for each shard, one for a rebuild, and one for the header and the smallest regions."""
+    cdef uint64_t shares = min(max(max_bytes // SMALLEST_SHARE, 3ULL), <uint64_t>USUAL_SHARES)
+    shares = min(max(max_bytes // USUAL_SHARE, shares), <uint64_t>MAX_SHARES)
+    cdef Shape shape = Shape(shares - 2, records, max_bytes // shares, CACHE_LINE // 8 if parallel else 1)
+    cdef uint64_t rest = saturating_sub(max_bytes, sizeof(Preamble) + header_bytes(&shape))
+    shape.share = min(shape.share, rest // (shares - 1)) // CACHE_LINE * CACHE_LINE
+    return shape
 
 
-cdef inline uint64_t warm_bytes(uint64_t max_bytes) noexcept nogil:
-    return max_bytes // 128
+cdef inline uint64_t records_in_file(uint64_t max_bytes) noexcept nogil:
+    return min(max_bytes // 512, <uint64_t>MAX_RECORDS)
 
 
-cdef inline uint64_t budget(uint64_t max_bytes, uint64_t header_end) noexcept nogil:
-    return saturating_sub(max_bytes, warm_bytes(max_bytes) + header_end)
+cdef inline uint64_t locks_offset(const Shape* shape) noexcept nogil:
+    return round_up(sizeof(Header) + shape.shards * sizeof(Pair), CACHE_LINE)
 
 
-cdef inline uint64_t share(uint64_t budget, uint64_t shards, bint has_global) noexcept nogil:
-    """An equal part of the budget for each shard, and one for a rebuild."""
-    return budget // (shards + 1 + has_global) // CACHE_LINE * CACHE_LINE
+cdef inline uint64_t records_offset(const Shape* shape) noexcept nogil:
+    return locks_offset(shape) + shape.shards * shape.lock_stride * 8
 
 
-cdef inline uint64_t arena_bytes(uint64_t budget, uint64_t shards, bint lock_free) noexcept nogil:
-    """However regions lie in this much of a file, one of the gaps among them fits any region that the budget allows."""
-    return budget * (1 if lock_free else shards // 2 + 3)
+cdef inline uint64_t header_bytes(const Shape* shape) noexcept nogil:
+    return round_up(records_offset(shape) + shape.records * sizeof(Record), CACHE_LINE)
 
 
-cdef inline uint64_t header_bytes(uint64_t policy_count, uint64_t shards) noexcept nogil:
-    return round_up(locks_offset(policy_count, shards) + (shards + 1) * sizeof(uint64_t), CACHE_LINE)
+cdef inline uint64_t slab_offset(const Shape* shape, uint64_t slab) noexcept nogil:
+    """From the start of a file."""
+    return max(shape.share, sizeof(Preamble) + header_bytes(shape)) + slab * shape.share
 
 
-cdef inline uint64_t views_offset(uint64_t policy_count) noexcept nogil:
-    return round_up(sizeof(Header) + 2 * policy_count * sizeof(Rule), CACHE_LINE)
+cdef inline uint64_t regions_per_slab(uint64_t size_class) noexcept nogil:
+    """1, 2, 3, 4, 6, 8, 12 and so on to 64, and then powers of two."""
+    if size_class > 11:
+        return 1ULL << (size_class - 5)
+    return 1ULL << (size_class + 1) // 2 if size_class % 2 or not size_class else 3ULL << (size_class // 2 - 1)
 
 
-cdef inline uint64_t locks_offset(uint64_t policy_count, uint64_t shards) noexcept nogil:
-    return round_up(views_offset(policy_count) + (shards + 1) * sizeof(Pair), CACHE_LINE)
+cdef inline uint64_t region_bytes(const Shape* shape, uint64_t size_class) noexcept nogil:
+    return shape.share // regions_per_slab(size_class) // CACHE_LINE * CACHE_LINE
 
 
-cdef inline uint64_t padded_cell_offset(uint64_t capacity, uint64_t index) noexcept nogil:
-    return round_up(sizeof(Region) + capacity * sizeof(Slot), CACHE_LINE) + index * CACHE_LINE
+cdef inline uint64_t smallest_class(const Shape* shape, uint64_t size) noexcept nogil:
+    """Of those with at least `size` bytes, or else the largest."""
+    cdef uint64_t size_class = 0
+    while regions_per_slab(size_class + 1) * round_up(size, CACHE_LINE) <= shape.share:
+        size_class += 1
+    return size_class
 
 
-cdef inline uint64_t heap_start(uint64_t stride, uint64_t capacity, bint padded) noexcept nogil:
-    return padded_cell_offset(capacity, capacity) if padded else sizeof(Region) + capacity * stride
+cdef inline uint64_t heap_start(uint64_t capacity) noexcept nogil:
+    return round_up(sizeof(Region) + capacity * sizeof(Slot), CACHE_LINE)
 
 
-cdef inline uint64_t home(uint64_t fingerprint, uint64_t capacity) noexcept nogil:
-    """Where a probe starts. It keeps fingerprints in order, so a rebuild writes its new region front to back."""
-    return (fingerprint >> 32) * capacity >> 32
+cdef inline uint64_t shard_index(uint64_t fingerprint, uint64_t shards) noexcept nogil:
+    return <uint32_t>fingerprint * shards >> 32
 
 
-cdef inline uint64_t tag(uint64_t generation, uint64_t version) noexcept nogil:
-    """Ties a cell to one key and one set of numbers, so that a stalled compare-and-swap cannot land on another's.
+cdef inline uint64_t stored_key(uint64_t fingerprint, uint64_t shards) noexcept nogil:
+    """What the shard's index does not tell, which leaves the low byte free for a policy's id."""
+    return fingerprint >> 32 << 32 | <uint32_t>(<uint32_t>fingerprint * shards) >> 8 << 8
 
-    The multiplier is odd and near the golden section, so a few rebuilds and updates cannot cancel out.
-    """
-    return (generation * 2592223 + version) % LIVE
+
+cdef inline uint64_t home(uint64_t key, uint64_t capacity) noexcept nogil:
+    """Where a probe starts. A key's slots lie together, and a rebuild writes its new region front to back."""
+    return (key >> 32) * capacity >> 32

@@ -1,17 +1,19 @@
 """A lock is one word that names the process holding it, with a few low bits in which waiters leave marks.
 
-Every write under a lock leaves the table valid. So a lock whose owner is gone, as a killed worker is, or
-a thread in a forked child, is simply taken over: there is nothing to repair. A live owner is never robbed.
+Every write under a lock leaves the table valid, or is in the shard's journal. So a lock whose owner is gone, as a
+killed worker is, or a thread in a forked child, is simply taken over. A live owner is never robbed.
 """
 
 from cpython.pystate cimport PyThreadState
 from libc.stdint cimport uint64_t
 
+from algorithms cimport journal
 from base cimport system
 from base.atomics cimport compare_and_swap, load, relax, store, unlikely
 from table cimport owners
+from table.file_format cimport Region
 from table.owners cimport MARK_BITS, OWNER_BITS
-from table.shards cimport Table
+from table.shards cimport Table, lock_of, shard_at
 
 
 cdef extern from "Python.h" nogil:
@@ -24,14 +26,15 @@ cdef struct Caller:
     bint has_gil
     PyThreadState* saved_thread  # set when it gave up the GIL to wait; see `restore_gil`
     # What the call met
-    bint overflowed  # a full table
+    bint overflowed  # a table with no room for a new key
+    bint coarsened  # one with no room for a block
+    bint out_of_records
     bint stalled  # a lock whose holder is stopped or hung
     int error  # an errno that concerns this process alone
 
 
 cdef enum:
     # The marks. Releasing the lock clears them, so they describe one hold.
-    UNMARKABLE = 1  # Release 0.1.0's owners are odd, and would seem to be gone if their word changed.
     STARVING = 2  # A waiter asks for the lock to be handed over.
     TICK_SHIFT = 2  # two bits: the tick in which the age last grew
     AGE_SHIFT = 4  # five bits: in how many ticks waiters have seen this hold
@@ -43,6 +46,10 @@ cdef enum:
     STARVING_NS = 10_000_000
     SHORTEST_NAP_NS = 50_000
     LONGEST_NAP_NS = 10_000_000
+
+
+cdef inline Caller new_caller(uint64_t block_ns, bint has_gil) noexcept nogil:
+    return Caller(block_ns, has_gil, NULL, False, False, False, False, 0)
 
 
 cdef inline uint64_t handed_over() noexcept nogil:
@@ -83,8 +90,24 @@ cdef inline bint __fastcall acquire_if_free(Table* table, uint64_t* lock) noexce
 
 
 cdef inline bint __fastcall acquire(Table* table, uint64_t* lock, Caller* caller) noexcept nogil:
-    """If it fails, the caller ran out of block_ns, or else `caller` says what it met."""
+    """If it fails, the caller ran out of time, or else `caller` says what it met."""
     return not unlikely(not acquire_if_free(table, lock)) or contend(table, lock, caller)
+
+
+cdef inline bint lock_shard(Table* table, uint64_t index, Caller* caller) noexcept nogil:
+    return acquire(table, lock_of(table, index), caller) and finish_change(table, index)
+
+
+cdef inline bint try_lock_shard(Table* table, uint64_t index) noexcept nogil:
+    return try_acquire(table, lock_of(table, index)) and finish_change(table, index)
+
+
+cdef inline bint finish_change(const Table* table, uint64_t index) noexcept nogil:
+    """A lock that was free needs none of this: only a killed holder leaves a change in the journal."""
+    cdef Region* region = shard_at(table, index).region
+    if region:
+        journal.replay(<char*>region)
+    return True
 
 
 cdef inline void release(uint64_t* lock) noexcept nogil:
@@ -131,7 +154,7 @@ cdef inline bint spin(Table* table, uint64_t* lock, uint64_t awaited) noexcept n
 
 
 cdef inline bint is_markable(uint64_t word) noexcept nogil:
-    return word and word != handed_over() and not word & UNMARKABLE
+    return word and word != handed_over()
 
 
 cdef inline bint ask_for_handover(uint64_t* lock) noexcept nogil:

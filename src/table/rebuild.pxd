@@ -1,141 +1,178 @@
 """Growing, shrinking and sweeping a shard: one copy into a new region, published by one store.
 
-The old region is valid until that store and the new one after it. The shard's lock must be held.
+The old region is valid until that store, and the new one after it. The shard's lock must be held.
 """
 
-from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
 from algorithms cimport dispatch
-from algorithms.dispatch cimport View
-from algorithms.rules cimport LIVE, Rule, State, pack
+from algorithms.rules cimport TAGS, Slot
 from base.arithmetic cimport NEVER, SECOND, saturating_sub
-from base.atomics cimport Pair
+from base.atomics cimport add_to, unlikely
 from table cimport arena, file_format, locks, sizing
-from table.arena cimport Span
-from table.file_format cimport Region, Slot
+from table.file_format cimport Region
 from table.locks cimport Caller
-from table.shards cimport Shard, Table, cells, freeze, new_shard, probe, publish, rules_of, serves, slot_at, tag_of
-from table.sizing cimport Load, Plan, RebuildOptions, Survey
+from table.shards cimport Shard, Table, algorithm_of, probe, publish, size_of, slot_at, take_block
+from table.sizing cimport ANY_CLASS, Need, Plan, Sieve, Survey
 
 
 cdef enum Status:
     DONE
     FULL
-    FAILED  # the Caller says why
-    OUTDATED  # the numbers have changed
+    FAILED  # The Caller says why.
+    OUTDATED  # The numbers have changed.
 
 
 cdef enum:
-    # Looking at a shard takes under a thousandth of this much time for each of its bytes.
-    RECHECK_NS_PER_BYTE = 2000
+    LACKS_SLOTS = 1
+    LACKS_HEAP = 2
+    RECHECK_NS_PER_BYTE = 2000  # Looking at a shard takes under a thousandth of this.
+    MIN_PREFAULTED = 1 << 18  # The pages of a smaller region take too little time to matter.
 
 
 cdef inline uint64_t idle_cutoff(const Table* table, uint64_t now) noexcept nogil:
-    """Keys idle since before this are dropped. The others may be back at once, to find their slots waiting."""
+    """Keys that were idle by then are dropped. The others may be back at once, to find their slots waiting."""
     return now if table.clock else saturating_sub(now, SECOND)
 
 
+cdef inline bint has_room(const Table* table, const Shard* shard, Need more) noexcept nogil:
+    if not shard.region or (more.slots and shard.region.slots + more.slots > shard.region.max_slots):
+        return False
+    return not more.heap or shard.region.heap_top + more.heap <= size_of(table, shard)
+
+
+cdef inline bint __fastcall has_spare_slots(const Shard* shard, uint64_t slots) noexcept nogil:
+    """A large shard's last few slots do not count: each key that takes one gets some of the next region ready."""
+    return shard.region.slots + slots + shard.capacity // 1024 <= shard.region.max_slots
+
+
+cdef inline void get_ready(Table* table, const Shard* shard, Need more) noexcept nogil:
+    cdef uint64_t size = size_of(table, shard), heap = size - file_format.heap_start(shard.capacity)
+    cdef bint is_short = size - shard.region.heap_top < heap // 16 if more.heap else not has_spare_slots(shard, 1)
+    if is_short and size >= MIN_PREFAULTED and not shard.region.lacks:
+        if locks.acquire_if_free(table, &table.header.arena_lock):
+            arena.prefault(table, saturating_sub(shard.size_class, 2 if more.heap else 1))
+            locks.release(&table.header.arena_lock)
+
+
 cdef inline Status make_room(
-    Table* table, Shard* shard, Load extra, uint64_t version, uint64_t now, Caller* caller
+    Table* table, Shard* shard, Need more, Sieve* sieve, uint64_t version, Caller* caller
 ) noexcept nogil:
     cdef Region* region = shard.region
-    if region and now < region.room_at and arena.allowance(table, shard) <= region.full_within * 17 // 16:
-        return FULL  # Nothing has changed since it last failed.
+    cdef uint64_t lack = LACKS_SLOTS if more.slots else LACKS_HEAP
+    if region and sieve.now < region.recheck_at and region.lacks & lack != 0:
+        return FULL
     if not locks.acquire(table, &table.header.arena_lock, caller):
         return FAILED
-    cdef Status status = rebuild(table, shard, extra, version, now, &caller.error)
+    sieve.cutoff = idle_cutoff(table, sieve.now)
+    cdef Status status = rebuild(table, shard, more, sieve, version, caller)
     locks.release(&table.header.arena_lock)
     return status
 
 
 cdef inline Status rebuild(
-    Table* table, Shard* shard, Load extra, uint64_t version, uint64_t now, int* error
+    Table* table, Shard* shard, Need more, Sieve* sieve, uint64_t version, Caller* caller
 ) noexcept nogil:
     """Needs the arena lock too."""
-    if table.has_heap:  # The allowance depends on totals, which a killed holder of this lock may have left stale.
-        arena.recount(table)
-    cdef uint64_t allowance = arena.allowance(table, shard)
-    cdef RebuildOptions options = RebuildOptions(now, idle_cutoff(table, now), True)
-    cdef Survey found = sizing.take(table, shard, NEVER, options)
-    cdef Plan plan = sizing.plan(table, found.kept, extra, allowance)
+    cdef Survey survey
+    cdef Plan plan = Plan(False, False, 0, 0, 0, 0)
+    if not shard.region or shard.size_class:  # A region that has its whole share is short of room already.
+        sizing.take_survey(&survey, table, shard, NEVER, sieve)
+        plan = sizing.plan(table, &survey, more, ANY_CLASS)
     if not plan.ample:
-        options = RebuildOptions(now, now, False)
-        found = sizing.take(table, shard, NEVER, options)
-        plan = sizing.plan(table, found.kept, extra, allowance)
-    if not found.kept.keys + extra.keys:
-        replace(table, shard, new_shard(table, shard.index, NULL, 0, 0, False))
+        sieve.cutoff, sieve.trim = sieve.now, True
+        sizing.take_survey(&survey, table, shard, NEVER, sieve)
+        plan = sizing.plan(table, &survey, more, ANY_CLASS)
+    cdef Shard fresh = Shard(shard.index, NULL, plan.capacity, plan.size_class, 0, 0)
+    if shard.region and not survey.kept.slots:
+        replace(table, shard, Shard(shard.index, NULL, 0, 0, 0, 0))
+    if not survey.kept.slots + more.slots:
         return DONE
 
-    cdef Region* region = arena.allocate(table, plan.bytes, error) if plan.bytes else NULL
-    if plan.bytes and not region and not error[0]:  # the OS has no more to give: try within the present size
-        plan = sizing.plan(table, found.kept, extra, min(allowance, arena.size_of(shard)))
-        region = arena.allocate(table, plan.bytes, error) if plan.bytes else NULL
-    if error[0]:  # The shard is not full, so other processes must go on trying.
+    cdef bint placed = plan.fits and arena.allocate(table, &fresh, &caller.error)
+    # If the OS has no more to give, a slab in use may still have a vacancy whose pages are there.
+    cdef uint64_t size_class, classes = arena.classes_in_use(table) if plan.fits and not placed else 0
+    for size_class in range(<uint64_t>ANY_CLASS):
+        if classes >> size_class & 1 != 0 and not placed and not caller.error:
+            plan = sizing.plan(table, &survey, more, size_class)
+            fresh.capacity, fresh.size_class = plan.capacity, size_class
+            placed = plan.fits and arena.allocate(table, &fresh, &caller.error)
+    if caller.error:  # The shard is not full, so other processes must go on trying.
         return FAILED
-    if not region:
+    if not placed:
         if shard.region:
-            schedule(shard.region, found.room_at, now)
-            shard.region.full_within = allowance or 1
+            schedule(table, shard, survey.room_at, sieve.now)
+            shard.region.lacks |= <uint64_t>(LACKS_SLOTS if more.slots else LACKS_HEAP)
         return FULL
 
     table.header.generations += 1
-    cdef uint64_t generation = table.header.generations % LIVE
-    cdef uint64_t slots_end = file_format.heap_start(table.stride, plan.capacity, plan.padded)
-    cdef Shard fresh = new_shard(table, shard.index, region, plan.capacity, generation, plan.padded)
-    memset(region, 0, slots_end)
-    region.bytes, region.max_keys, region.version = plan.bytes, plan.max_keys, version
-    region.heap_start = region.heap_top = slots_end
-    region.latest = now
-    schedule(region, found.room_at, now)
-    copy_keys(table, shard, &fresh, options)
+    table.header.last_built = sieve.now
+    fresh.generation = table.header.generations % TAGS
+    memset(fresh.region, 0, file_format.heap_start(fresh.capacity))
+    fresh.region.version, fresh.region.latest = version, sieve.now
+    fresh.region.max_slots = sizing.max_slots(fresh.capacity)
+    fresh.region.heap_top = file_format.heap_start(fresh.capacity)
+    schedule(table, &fresh, survey.room_at, sieve.now)
+    cdef uint64_t coarsened = copy_slots(table, shard, &fresh, sieve, &plan, survey.idle_slots)
+    if coarsened:
+        add_to(&table.header.overflowed, coarsened)
+        caller.coarsened = True
+    if not fresh.size_class and fresh.region.heap_top == size_of(table, &fresh):
+        fresh.region.lacks = LACKS_SLOTS  # Keys alone fill it, so only idle ones can make room.
     replace(table, shard, fresh)
     return DONE
 
 
-cdef inline void schedule(Region* region, uint64_t room_at, uint64_t now) noexcept nogil:
-    region.room_at = next_look(region, room_at, now)
-    region.sweep_at = max(region.room_at, now + SECOND)
-
-
-cdef inline uint64_t next_look(const Region* region, uint64_t expected, uint64_t now) noexcept nogil:
+cdef inline void schedule(const Table* table, const Shard* shard, uint64_t room_at, uint64_t now) noexcept nogil:
     """A survey foresees only keys going idle, and only from a sample, so it is not trusted for long."""
-    return min(expected, now + SECOND + region.bytes * RECHECK_NS_PER_BYTE)
+    shard.region.room_at = room_at
+    shard.region.recheck_at = min(room_at, now + SECOND + size_of(table, shard) * RECHECK_NS_PER_BYTE)
+    shard.region.sweep_at = max(shard.region.recheck_at, now + SECOND)
 
 
-cdef inline void copy_keys(Table* table, const Shard* old, Shard* new, RebuildOptions options) noexcept nogil:
-    cdef uint64_t index, policy, tag = tag_of(new, new.region.version) | LIVE
+cdef inline uint64_t copy_slots(
+    const Table* table, const Shard* old, const Shard* new, const Sieve* sieve, Plan* plan, uint64_t idle_slots
+) noexcept nogil:
+    """Returns how many logs were coarsened."""
+    cdef uint64_t index, algorithm, order, line, slots = 0, coarsened = 0
     cdef Slot* source
     cdef Slot* target
-    cdef const Rule* rule
-    cdef Pair* cell
-    cdef View view
+    cdef bint is_idle
     for index in range(old.capacity):
         source = slot_at(old, index)
-        if not source.fingerprint or sizing.freeze_if_idle(table, old, source, options.cutoff):
+        if not source.fingerprint:
             continue
-        freeze(table, old, source)
+        algorithm = algorithm_of(table, source)
+        dispatch.freeze(algorithm, source)
+        is_idle = dispatch.idle_at(algorithm, source, <char*>old.region) <= sieve.cutoff
+        if unlikely(is_idle):
+            # Another limiter may have charged the key with no lock since the survey, which then did not count this slot.
+            if not idle_slots or not sizing.is_wanted(table, old, source, sieve):
+                continue
+            idle_slots -= 1
         target = probe(new, source.fingerprint, 0)
-        target.fingerprint = source.fingerprint
-        new.region.keys += 1
-        for policy in range(table.policy_count):
-            rule = &rules_of(table, new.region.version)[policy]
-            cell = &cells(new, target)[policy]
-            if serves(table, old, rule):
-                dispatch.look(&view, rule, &cells(old, source)[policy], <char*>old.region, options.now)
-                dispatch.copy(&view, cell, <char*>new.region, &new.region.heap_top, tag, options.roomy)
-            else:
-                cell[0] = pack(State(0, 0), tag)
+        target[0] = source[0]
+        slots += 1
+        if not dispatch.block_order(algorithm, source):
+            continue
+        order = 0 if is_idle else sizing.kept_order(table, old, source, sieve)
+        if unlikely(order >= plan.top_order) and dispatch.can_shrink(algorithm):
+            coarsened += order > plan.top_order or not plan.top_blocks
+            order = plan.top_order if plan.top_blocks else sizing.next_order(plan.top_order)
+            plan.top_blocks = saturating_sub(plan.top_blocks, 1)
+        line = take_block(new.region, order) if order else 0
+        dispatch.copy_block(algorithm, target, <char*>old.region, <char*>new.region, line, order, sieve.now)
+    new.region.slots = slots
+    return coarsened
 
 
 cdef inline void replace(Table* table, Shard* shard, Shard fresh) noexcept nogil:
     """Needs the arena lock too, and every old slot frozen."""
-    cdef Span old = Span(<uintptr_t>shard.region, <uintptr_t>shard.region + arena.size_of(shard))
     publish(table, &fresh)
+    if shard.region:
+        arena.release(table, shard)
     shard[0] = fresh
-    arena.recount(table)
-    if old.start:
-        arena.discard(table, old)
 
 
 cdef inline Status empty(Table* table, Shard* shard, Caller* caller) noexcept nogil:
@@ -144,7 +181,7 @@ cdef inline Status empty(Table* table, Shard* shard, Caller* caller) noexcept no
         return FAILED
     for index in range(shard.capacity):
         if slot_at(shard, index).fingerprint:
-            freeze(table, shard, slot_at(shard, index))
-    replace(table, shard, new_shard(table, shard.index, NULL, 0, 0, False))
+            dispatch.freeze(algorithm_of(table, slot_at(shard, index)), slot_at(shard, index))
+    replace(table, shard, Shard(shard.index, NULL, 0, 0, 0, 0))
     locks.release(&table.header.arena_lock)
     return DONE

@@ -1,46 +1,52 @@
-"""One process's handle on a table, and finding shards, slots and cells through it."""
+"""One limiter's handle on a table, and finding shards and slots through it."""
 
-from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdint cimport uint8_t, uint64_t, uintptr_t
 
-from algorithms.rules cimport LIVE, Rule, pack, tag_in, unpack
+from algorithms.rules cimport Rule, Slot, block_bytes
 from base cimport uptime
-from base.arithmetic cimport NEVER
-from base.atomics cimport Pair, compare_and_swap, compare_and_swap_pair, load, load_pair, store_pair, unlikely
+from base.atomics cimport Pair, load, load_pair, prefetch, publish_pair, store, unlikely
+from hashing.fingerprint cimport Secrets
 from table cimport file_format
-from table.file_format cimport PADDED_BIT, Header, Preamble, Region, Slot
+from table.file_format cimport (
+    CACHE_LINE, CLASS_SHIFT, GENERATION_SHIFT, NO_SLAB, SLAB_SHIFT, Header, Preamble, Record, Region, Shape,
+)
 from table.files cimport File
 
 
-cdef struct Chunk:  # a stretch of address space that regions are placed in
-    Chunk* next
-    uintptr_t start
-    uintptr_t end
+cdef struct Loose:  # a small private region, which comes from malloc so that a small table needs no page of its own
+    Loose* next
+    uint64_t size
+    bint taken
 
 
-cdef struct Table:  # one process's handle
+cdef struct Table:
     Header* header
-    Rule* rules[2]  # [policy_count] each
-    # For each shard, and then for global budgets: (the region's offset, generation << 32 | padded << 31 | capacity)
+    const Secrets* secrets
     Pair* views
-    uint64_t* locks  # [shards + 1]
+    uint64_t* locks
+    Shape shape
+    # The header's version that the rules in force are for, and in the low bit which set those are. A caller that finds
+    # the header still at that version knows that the set was not rewritten while it read.
+    uint64_t known
+    Rule* rules[2]  # [policy_count] each
+    uint64_t policy_count
+    uint64_t key_count  # 2 if some policies are per key and some are global
+    bint all_global
+    bint lock_free  # The limiter is one counter.
+    bint parallel  # Single calls can run on several cores at once.
+    bint admit_when_full
     const uint64_t* clock  # a manual clock's time, or NULL
     uint64_t epoch  # Unix time minus uptime
-    uint64_t uptime_lead  # of this time namespace over the host
-    uint64_t shards  # a power of two
-    uint64_t policy_count
-    uint64_t stride  # bytes in a slot
-    bint lock_free  # one bucket or window
-    bint parallel  # single calls can run on several cores at once
-    bint has_heap  # some policy keeps more than a cell
-    bint has_keys  # any policy that is per key
-    bint has_global  # any that is not
-    bint admit_when_full
-    uint64_t budget  # bytes for regions
-    uint64_t warm  # bytes at the arena's start that are never given back, so small rebuilds make no system call
-    Chunk* chunks
     uint64_t owner  # what this process writes into a lock
     uint64_t enrolled  # `system.forks + 1` when `owner` was chosen
-    Preamble* file  # NULL for private memory, which needs nothing below
+    Record* records
+    uint64_t prefault_at  # the address up to which the next rebuild's pages have been faulted in
+    # Private memory
+    char** slabs
+    Loose* loose
+    # A file
+    Preamble* file  # NULL for private memory
+    uint64_t uptime_lead  # of this time namespace over the host
     File handle
 
 
@@ -48,14 +54,9 @@ cdef struct Shard:  # a view, unpacked
     uint64_t index
     Region* region  # NULL if it has no keys
     uint64_t capacity
+    uint64_t size_class
+    uint64_t slab
     uint64_t generation
-    uint64_t stride  # between slots
-    bint padded
-
-
-cdef inline char* address(const Table* table, uint64_t offset) noexcept nogil:
-    # Private chunks lie anywhere, so offsets wrap.
-    return <char*>(<uintptr_t>table.header + offset)
 
 
 cdef inline uint64_t __fastcall read_clock(const Table* table, bint fenced) noexcept nogil:
@@ -64,81 +65,57 @@ cdef inline uint64_t __fastcall read_clock(const Table* table, bint fenced) noex
     return uptime.read(fenced) + table.epoch
 
 
-cdef inline uint64_t __fastcall read_clock_in(const Table* table, Region* region, uint64_t reading) noexcept nogil:
-    """The time for the holder of a shard's lock: no earlier than anything that was done to the shard.
-
-    `reading` is a batch's recent time, or 0. Lock-free callers leave no time in the region, so there it takes a fence.
-    """
-    if unlikely(table.clock != NULL or table.lock_free or region == NULL):
-        return read_clock(table, True)
-    region.latest = max(reading or read_clock(table, False), region.latest)
-    return region.latest
+cdef inline const Rule* rules_of(const Table* table, uint64_t known) noexcept nogil:
+    return table.rules[known & 1]
 
 
-cdef inline Rule* rules_of(const Table* table, uint64_t version) noexcept nogil:
-    return table.rules[version & 1]
+cdef inline bint is_current(const Table* table, uint64_t known) noexcept nogil:
+    return load(&table.header.version) == known >> 1
 
 
-cdef inline uint64_t version_start(const Table* table, uint64_t version) noexcept nogil:
-    """When `version` began. It is read only after publication, so no decision on the old numbers is later."""
-    cdef uint64_t* since = &table.header.since[version & 1]
-    if unlikely(load(since) == not_started(version)):
-        compare_and_swap(since, not_started(version), read_clock(table, True))
-    return load(since)
-
-
-cdef inline uint64_t not_started(uint64_t version) noexcept nogil:
-    """Later than any time, and different for each version, so that a stalled writer cannot start a later one."""
-    return NEVER - version
-
-
-cdef inline Shard __fastcall new_shard(
-    const Table* table, uint64_t index, Region* region, uint64_t capacity, uint64_t generation, bint padded
-) noexcept nogil:
-    return Shard(index, region, capacity, generation, sizeof(Slot) if padded else table.stride, padded)
+cdef inline uint64_t* lock_of(const Table* table, uint64_t index) noexcept nogil:
+    return &table.locks[index * table.shape.lock_stride]
 
 
 cdef inline Shard __fastcall shard_at(const Table* table, uint64_t index) noexcept nogil:
     cdef Pair view = load_pair(&table.views[index])
-    cdef uint64_t capacity = view.high % (1U << PADDED_BIT)
-    cdef char* region = address(table, view.low) if capacity else <char*>NULL
-    return new_shard(table, index, <Region*>region, capacity, view.high >> 32, view.high >> PADDED_BIT & 1)
+    cdef uint64_t capacity = view.high % (1 << CLASS_SHIFT)
+    # Private regions lie anywhere, so offsets wrap.
+    cdef Region* region = <Region*>(<uintptr_t>table.header + view.low if capacity else 0)
+    cdef uint64_t size_class = view.high % (1 << SLAB_SHIFT) >> CLASS_SHIFT
+    return Shard(index, region, capacity, size_class, view.high >> SLAB_SHIFT & NO_SLAB, view.high >> GENERATION_SHIFT)
 
 
 cdef inline void publish(Table* table, const Shard* shard) noexcept nogil:
     cdef uint64_t offset = <uintptr_t>shard.region - <uintptr_t>table.header if shard.region else 0
-    cdef uint64_t shape = shard.generation << 32 | <uint64_t>shard.padded << PADDED_BIT | shard.capacity
-    store_pair(&table.views[shard.index], Pair(offset, shape))
+    cdef uint64_t place = shard.generation << GENERATION_SHIFT | shard.slab << SLAB_SHIFT
+    publish_pair(&table.views[shard.index], Pair(offset, place | shard.size_class << CLASS_SHIFT | shard.capacity))
 
 
-cdef inline uint64_t shard_index(const Table* table, uint64_t fingerprint) noexcept nogil:
-    return fingerprint & (table.shards - 1)
-
-
-cdef inline bint serves(const Table* table, const Shard* shard, const Rule* rule) noexcept nogil:
-    """Whether the rule's state is in this shard. Elsewhere its cells stay blank."""
-    return rule.is_global == (shard.index == table.shards)
+cdef inline uint64_t size_of(const Table* table, const Shard* shard) noexcept nogil:
+    return file_format.region_bytes(&table.shape, shard.size_class) if shard.region else 0
 
 
 cdef inline Slot* slot_at(const Shard* shard, uint64_t index) noexcept nogil:
-    return <Slot*>(<char*>shard.region + sizeof(Region) + index * shard.stride)
+    return <Slot*>(<char*>shard.region + sizeof(Region)) + index
 
 
-cdef inline Pair* __fastcall cells(const Shard* shard, Slot* slot) noexcept nogil:
-    if not shard.padded:
-        return <Pair*>(slot + 1)
-    return <Pair*>(<char*>shard.region + file_format.padded_cell_offset(shard.capacity, slot - slot_at(shard, 0)))
+cdef inline uint64_t algorithm_of(const Table* table, const Slot* slot) noexcept nogil:
+    return table.records[<uint8_t>slot.fingerprint - 1].algorithm
 
 
-cdef inline uint64_t tag_of(const Shard* shard, uint64_t version) noexcept nogil:
-    return file_format.tag(shard.generation, version)
+cdef inline void __fastcall prefetch_home(const Shard* shard, uint64_t key) noexcept nogil:
+    """A probe often runs on into the next cache line, and should not wait for the two in turn."""
+    cdef char* slot = <char*>slot_at(shard, file_format.home(key, shard.capacity))
+    prefetch(slot)
+    prefetch(slot + CACHE_LINE)
 
 
-cdef inline Slot* __fastcall probe(const Shard* shard, uint64_t fingerprint, uint64_t wanted) noexcept nogil:
+cdef inline Slot* __fastcall probe(const Shard* shard, uint64_t key, uint64_t wanted) noexcept nogil:
     """The first slot on the key's path that holds `wanted`: its own fingerprint, or 0 for a vacancy."""
-    cdef uint64_t index = file_format.home(fingerprint, shard.capacity), found, _
+    cdef uint64_t index = file_format.home(key, shard.capacity), found, _
     cdef Slot* slot
-    for _ in range(shard.capacity):  # bounded, since a stalled reader's region may hold anything by now
+    for _ in range(shard.capacity):  # This is bounded, since a stalled reader's region may hold anything by now.
         slot = slot_at(shard, index)
         found = load(&slot.fingerprint)
         if found == wanted:
@@ -149,22 +126,12 @@ cdef inline Slot* __fastcall probe(const Shard* shard, uint64_t fingerprint, uin
     return NULL
 
 
-cdef inline void freeze(const Table* table, const Shard* shard, Slot* slot) noexcept nogil:
-    """Send lock-free callers to the shard's lock, which the caller holds.
-
-    Clears only the live bit. The state is kept, so nothing is lost if this process is killed before `thaw`.
-    """
-    cdef Pair* cell = cells(shard, slot)
-    cdef Pair seen
-    while table.lock_free:
-        seen = load_pair(cell)
-        if tag_in(seen) < LIVE or compare_and_swap_pair(cell, seen, pack(unpack(seen), tag_in(seen) - LIVE)):
-            return
+cdef inline Slot* __fastcall find(const Shard* shard, uint64_t key, const Rule* rule) noexcept nogil:
+    """A policy whose count is 0 keeps no state."""
+    return probe(shard, key, key | rule.id) if not unlikely(rule.count == 0) else NULL
 
 
-cdef inline void thaw(const Table* table, const Shard* shard, Slot* slot) noexcept nogil:
-    cdef Pair* cell = cells(shard, slot)
-    cdef Pair frozen
-    if table.lock_free and not slot.forgotten:  # A forgotten key must take the lock, to be counted again.
-        frozen = load_pair(cell)
-        compare_and_swap_pair(cell, frozen, pack(unpack(frozen), tag_in(frozen) | LIVE))
+cdef inline uint64_t take_block(Region* region, uint64_t order) noexcept nogil:
+    """Returns its line."""
+    store(&region.heap_top, region.heap_top + block_bytes(order))
+    return (region.heap_top - block_bytes(order)) // CACHE_LINE

@@ -1,138 +1,187 @@
-"""What a shard holds, and the size of the region that it should have. The shard's lock must be held."""
+"""What a shard holds, and the region that it should have. The shard's lock must be held."""
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint8_t, uint64_t
+from libc.string cimport memset
 
 from algorithms cimport dispatch
-from algorithms.dispatch cimport FIRST_HEAP_BYTES, View
-from algorithms.rules cimport Rule
-from base.arithmetic cimport NEVER, muldiv_down, round_up
+from algorithms.rules cimport MAX_ORDER, MIN_ORDER, Rule, Slot, block_bytes
+from base.arithmetic cimport NEVER, muldiv_down, round_up, saturating_sub
+from base.atomics cimport unlikely
 from table cimport file_format
-from table.file_format cimport CACHE_LINE, Region, Slot
-from table.shards cimport Shard, Table, cells, freeze, rules_of, serves, slot_at
+from table.file_format cimport CACHE_LINE, SMALLEST_REGION, Region
+from table.shards cimport Shard, Table, algorithm_of, find, slot_at
 
 
 cdef enum:
-    # The first of this many keys to go idle receipts about the time when that fraction of all keys has.
-    SAMPLE_KEYS = 16
-    MIN_KEYS = 4
-    SMALL_KEYS = 256  # up to this many keys a shard doubles; then it grows by 40%
-    SPARE_SLOTS = 512  # at most, beyond those that the keys need: they keep a small shard's probes short
-    PADDED_KEYS = 512  # past this, memory matters more than cores that now and then share a cache line
-    # A shard has a spare slot for each so many bytes of logs, so that newcomers do not keep copying a long log.
-    HEAP_PER_KEY = 1024
-    NEWCOMER_RESERVE = 8  # new keys leave this fraction of the heap to the logs of known ones
-    MAX_KEYS = 1 << 30
+    SAMPLE_KEYS = 32  # The first of this many keys to go idle marks about the time when that fraction of all has.
+    FIRST_REGION = 256  # bytes, in private memory, so that a limiter with one key stays small
+    SPARSE_SLOTS = 512  # At most this many spare slots keep cores that decide for different keys off each other's lines.
+    ANY_CLASS = 64
+    SLACK = 16  # A rebuild that is short of room frees this fraction of the region for slots, and as much for blocks.
 
 
-cdef struct Load:
-    uint64_t keys
+cdef struct Need:
+    uint64_t slots
     uint64_t heap  # bytes
 
 
-cdef struct RebuildOptions:  # of a rebuild
+cdef struct Sieve:  # what a rebuild keeps
+    const Rule* rules  # of the limiter that rebuilds
     uint64_t now
-    uint64_t cutoff  # keys idle by then are dropped
-    bint roomy
+    uint64_t cutoff  # Keys that were idle by then are dropped.
+    bint trim  # Blocks shrink to what they hold, which takes a look at each.
+    const uint64_t* keys  # These are being decided, so their slots stay even if they are idle.
+    uint64_t key_count
 
 
 cdef struct Survey:
-    Load found
-    Load kept
+    Need found
+    Need kept
+    uint64_t blocks[MAX_ORDER + 1]  # how many of each order are kept and could be coarsened
+    uint64_t idle_slots  # of those kept
     uint64_t room_at
 
 
 cdef struct Plan:
-    uint64_t bytes  # 0 if nothing will do
-    uint64_t capacity
-    uint64_t max_keys
-    bint padded
+    bint fits
     bint ample
+    uint64_t size_class
+    uint64_t capacity
+    uint64_t top_order  # Larger blocks are coarsened to this order,
+    uint64_t top_blocks  # and all but this many of that order to the next.
 
 
-cdef inline uint64_t idle_at(const Table* table, const Shard* shard, Slot* slot) noexcept nogil:
-    """From when the key is as good as new."""
-    cdef uint64_t policy, latest = 0
-    cdef const Rule* rule
-    for policy in range(table.policy_count):
-        rule = &table.rules[0][policy]
-        if serves(table, shard, rule):
-            latest = max(latest, dispatch.cell_idle_at(rule, &cells(shard, slot)[policy], <char*>shard.region))
+cdef inline uint64_t key_idle_at(const Table* table, const Rule* rules, const Shard* shard, Slot* slot) noexcept nogil:
+    """From when all of the limiter's slots for the key are idle. They go together, so a known key never needs room."""
+    cdef uint64_t policy, key = slot.fingerprint >> 8 << 8
+    cdef uint64_t latest = dispatch.idle_at(algorithm_of(table, slot), slot, <char*>shard.region)
+    cdef Slot* other
+    if table.policy_count > 1 and policy_of(table, rules, slot) < table.policy_count:
+        for policy in range(table.policy_count):
+            other = find(shard, key, &rules[policy])
+            if other:
+                latest = max(latest, dispatch.idle_at(rules[policy].algorithm, other, <char*>shard.region))
     return latest
 
 
-cdef inline bint freeze_if_idle(const Table* table, const Shard* shard, Slot* slot, uint64_t cutoff) noexcept nogil:
-    """Whether the key was idle by `cutoff`. If so it is frozen, and stays idle while the lock is held."""
-    if idle_at(table, shard, slot) > cutoff or shard.index == table.shards:  # A global budget keeps its slot.
+cdef inline bint is_wanted(const Table* table, const Shard* shard, Slot* slot, const Sieve* sieve) noexcept nogil:
+    """Whether a slot that is idle stays all the same."""
+    cdef uint64_t key
+    for key in range(sieve.key_count):
+        if slot.fingerprint >> 8 << 8 == sieve.keys[key]:
+            return True
+    return key_idle_at(table, sieve.rules, shard, slot) > sieve.cutoff
+
+
+cdef inline uint64_t policy_of(const Table* table, const Rule* rules, const Slot* slot) noexcept nogil:
+    """`policy_count` if the slot is another limiter's."""
+    cdef uint64_t policy = 0
+    while policy < table.policy_count and rules[policy].id != <uint8_t>slot.fingerprint:
+        policy += 1
+    return policy
+
+
+cdef inline bint __fastcall freeze_if_idle(
+    const Table* table, const Shard* shard, Slot* slot, uint64_t cutoff
+) noexcept nogil:
+    """Whether the slot was idle by `cutoff`. If so it is frozen, and stays idle while the lock is held."""
+    cdef uint64_t algorithm = algorithm_of(table, slot)
+    if not unlikely(dispatch.idle_at(algorithm, slot, <char*>shard.region) <= cutoff):
         return False
-    freeze(table, shard, slot)
-    return idle_at(table, shard, slot) <= cutoff
+    dispatch.freeze(algorithm, slot)
+    return dispatch.idle_at(algorithm, slot, <char*>shard.region) <= cutoff
 
 
-cdef inline Survey take(const Table* table, const Shard* shard, uint64_t slots, RebuildOptions options) noexcept nogil:
+cdef inline uint64_t __fastcall kept_order(
+    const Table* table, const Shard* shard, const Slot* slot, const Sieve* sieve
+) noexcept nogil:
+    cdef uint64_t order = dispatch.block_order(algorithm_of(table, slot), slot)
+    if order and sieve.trim:
+        return dispatch.least_order(algorithm_of(table, slot), slot, <char*>shard.region, sieve.now)
+    return order
+
+
+cdef inline void take_survey(
+    Survey* survey, const Table* table, const Shard* shard, uint64_t slots, const Sieve* sieve
+) noexcept nogil:
     """Count the first `slots` slots, which are a random sample."""
-    cdef Survey survey = Survey(Load(0, 0), Load(0, 0), NEVER)
-    cdef const Rule* rules = rules_of(table, shard.region.version if shard.region else 0)
-    cdef uint64_t index, policy
-    cdef bint kept
+    cdef uint64_t index, order
     cdef Slot* slot
-    cdef View view
+    memset(survey, 0, sizeof(Survey))
+    survey.room_at = NEVER
     for index in range(min(slots, shard.capacity)):
         slot = slot_at(shard, index)
         if not slot.fingerprint:
             continue
-        kept = not freeze_if_idle(table, shard, slot, options.cutoff)
-        if kept and survey.kept.keys < SAMPLE_KEYS:
-            survey.room_at = min(survey.room_at, idle_at(table, shard, slot))
-        survey.found.keys += 1
-        survey.kept.keys += kept
-        for policy in range(table.policy_count):
-            if table.has_heap and serves(table, shard, &rules[policy]):
-                survey.found.heap += dispatch.heap_bytes(&rules[policy], &cells(shard, slot)[policy])
-                if kept:
-                    dispatch.look(&view, &rules[policy], &cells(shard, slot)[policy], <char*>shard.region, options.now)
-                    survey.kept.heap += dispatch.heap_bytes_of_copy(&view, options.roomy)
-    if not survey.kept.keys:
-        survey.room_at = options.now
-    return survey
+        survey.found.slots += 1
+        survey.found.heap += block_bytes(dispatch.block_order(algorithm_of(table, slot), slot))
+        if not freeze_if_idle(table, shard, slot, sieve.cutoff):
+            order = kept_order(table, shard, slot, sieve)
+            survey.kept.heap += block_bytes(order)
+            survey.blocks[order] += dispatch.can_shrink(algorithm_of(table, slot))
+        elif is_wanted(table, shard, slot, sieve):
+            survey.idle_slots += 1
+        else:
+            continue
+        if survey.kept.slots < SAMPLE_KEYS * table.policy_count:
+            survey.room_at = min(survey.room_at, key_idle_at(table, sieve.rules, shard, slot))
+        survey.kept.slots += 1
+    if not survey.kept.slots:
+        survey.room_at = sieve.now
 
 
-cdef inline bint has_room(const Region* region, Load extra) noexcept nogil:
-    cdef uint64_t reserve = (region.bytes - region.heap_start) // NEWCOMER_RESERVE if extra.keys else 0
-    return region.keys + extra.keys <= region.max_keys and region.heap_top + extra.heap + reserve <= region.bytes
+cdef inline uint64_t max_slots(uint64_t capacity) noexcept nogil:
+    return capacity * 4 // 5
 
 
-cdef inline Plan sized(
-    const Table* table, uint64_t keys, uint64_t spare_slots, uint64_t heap, bint padded
-) noexcept nogil:
-    cdef uint64_t capacity = keys + keys // 4 + 1 + spare_slots  # at most 80% full
-    cdef uint64_t size = file_format.heap_start(table.stride, capacity, padded) + heap
-    return Plan(round_up(size, CACHE_LINE), capacity, keys, padded, True)
+cdef inline uint64_t slot_bytes(uint64_t slots) noexcept nogil:
+    return round_up((slots + (slots + 3) // 4) * sizeof(Slot), CACHE_LINE)
 
 
-cdef inline Plan plan(const Table* table, Load kept, Load extra, uint64_t allowance) noexcept nogil:
-    """A region for `kept` and `extra`, with as much of the usual room to grow as `allowance` permits."""
-    cdef uint64_t keys = kept.keys + extra.keys, heap = kept.heap + extra.heap
-    cdef uint64_t small = SMALL_KEYS, fewest = MIN_KEYS - 1
-    cdef uint64_t more_keys = max(keys * 2 // 5, min(keys, small), heap // HEAP_PER_KEY, fewest)
-    cdef uint64_t more_heap = max(heap // 4, more_keys * FIRST_HEAP_BYTES) if heap else 0
-    cdef bint padded = table.lock_free and table.parallel and MIN_KEYS < keys <= PADDED_KEYS
-    cdef uint64_t spare_slots = min((3 if padded else 6) * keys, <uint64_t>SPARE_SLOTS)
-    if extra.keys:
-        heap += (heap + NEWCOMER_RESERVE - 2) // (NEWCOMER_RESERVE - 1)
-    cdef Plan least = sized(table, keys, 0, heap, False)
-    cdef Plan ample = sized(table, keys + more_keys, spare_slots, heap + more_heap, padded)
-    # A rebuild that frees next to nothing would be followed at once by another.
-    if least.bytes + least.bytes // 32 > allowance or keys > MAX_KEYS:
-        return Plan(0, 0, 0, False, False)
-    cdef uint64_t slack = allowance - least.bytes
-    if table.has_heap:
-        slack //= 2  # the allowance is all that the other shards have left, too
-    if ample.bytes - least.bytes <= slack:
-        return ample
-    more_heap = muldiv_down(more_heap, slack, ample.bytes - least.bytes)
-    more_keys = min(more_keys, (slack - more_heap) // table.stride * 4 // 5)
-    cdef Plan tight = sized(table, keys + more_keys, 0, heap + more_heap, False)
-    if tight.bytes > allowance:  # by rounding
-        tight = least
-    tight.ample = False
-    return tight
+cdef inline Plan plan(const Table* table, const Survey* survey, Need more, uint64_t size_class) noexcept nogil:
+    """A region for what is kept and `more`, with as much of the usual room to grow as the size class permits."""
+    cdef uint64_t slots = survey.kept.slots + more.slots
+    cdef Need least = Need(slot_bytes(slots), survey.kept.heap + more.heap)  # Both are bytes from here on.
+    cdef Need spare = Need(least.slots // 5, least.heap // 2)
+    if table.parallel:
+        spare.slots += min(7 * slots, <uint64_t>SPARSE_SLOTS) * sizeof(Slot)
+    if more.heap:  # The other keys are likely to need blocks soon too.
+        spare.heap = max(least.heap, least.slots)
+    cdef uint64_t wanted = sizeof(Region) + least.slots + least.heap + spare.slots + spare.heap
+    cdef uint64_t smallest = SMALLEST_REGION if table.file or table.header.generations else FIRST_REGION
+    cdef Plan plan = Plan(True, True, 0, 0, MAX_ORDER, NEVER)
+    plan.size_class = size_class
+    if size_class == ANY_CLASS:
+        plan.size_class = file_format.smallest_class(&table.shape, max(wanted, smallest))
+    cdef uint64_t room = file_format.region_bytes(&table.shape, plan.size_class) - sizeof(Region)
+    plan.ample = wanted <= sizeof(Region) + room
+    if not plan.ample:
+        least.heap -= coarsen(&plan, survey, saturating_sub(least.slots + least.heap + 2 * (room // SLACK), room), more)
+        # A rebuild that frees next to nothing for blocks would be followed at once by another.
+        plan.fits = least.slots + least.heap + (0 if more.slots else room // SLACK // 2) <= room
+    cdef uint64_t left = saturating_sub(room, least.slots + least.heap), for_slots = left
+    if least.heap:
+        for_slots = max(muldiv_down(left, spare.slots, spare.slots + spare.heap), min(spare.slots, left // 2))
+    plan.capacity = (least.slots + for_slots) // CACHE_LINE * CACHE_LINE // sizeof(Slot)
+    return plan
+
+
+cdef inline uint64_t coarsen(Plan* plan, const Survey* survey, uint64_t wanted, Need more) noexcept nogil:
+    """Plan to halve the largest blocks until `wanted` bytes are saved, and return how many are.
+
+    Only a new key can take a log's last ring away, since a log would gain no more by it than another lost.
+    """
+    cdef uint64_t order, each, halved, blocks = 0, saved = 0
+    cdef uint64_t lowest = MIN_ORDER + (not more.slots), highest = MAX_ORDER
+    for order in reversed(range(lowest, highest + 1)):
+        blocks += survey.blocks[order]
+        each = block_bytes(order) - block_bytes(next_order(order))
+        halved = min(blocks, (saturating_sub(wanted, saved) + each - 1) // each)
+        if halved:
+            plan.top_order, plan.top_blocks = order, blocks - halved
+            saved += halved * each
+    return saved
+
+
+cdef inline uint64_t next_order(uint64_t order) noexcept nogil:
+    return order - 1 if order > MIN_ORDER else 0

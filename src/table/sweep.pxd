@@ -4,49 +4,60 @@ from libc.stdint cimport uint64_t
 
 from base.arithmetic cimport SECOND
 from base.atomics cimport compare_and_swap, load, store, unlikely
-from table cimport locks, rebuild, sizing, update
-from table.shards cimport Shard, Table, read_clock_in, shard_at
-from table.sizing cimport Load, RebuildOptions, Survey
+from table cimport arena, file_format, locks, rebuild, sizing, update
+from table.locks cimport Caller
+from table.rebuild cimport RECHECK_NS_PER_BYTE
+from table.shards cimport Shard, Table, is_current, lock_of, read_clock, rules_of, shard_at, size_of
+from table.sizing cimport Need, Sieve, Survey
 
 
 cdef enum:
-    SAMPLE_SLOTS = 64
-    HEAP_PER_SAMPLE = 512  # where a few keys hold long logs, look at them all
+    SAMPLE_SLOTS = 128
+    HEAP_PER_SAMPLE = 1024  # Where a few keys hold long logs, a sweep looks at them all.
 
 
-cdef inline bint __fastcall if_due(Table* table, uint64_t now) noexcept nogil:
-    """Whether it found a shard to look at. It never waits for a lock."""
-    return unlikely(now >= load(&table.header.sweep_at)) and next_shard(table, now)
+cdef inline void __fastcall if_due(Table* table, uint64_t now) noexcept nogil:
+    """It never waits for a lock."""
+    if unlikely(now >= load(&table.header.sweep_at)):
+        next_shard(table, now)
 
 
-cdef inline bint next_shard(Table* table, uint64_t now) noexcept nogil:
+cdef inline void next_shard(Table* table, uint64_t now) noexcept nogil:
     cdef uint64_t index, due = load(&table.header.sweep_at)
     cdef bint found
     if now < due or not compare_and_swap(&table.header.sweep_at, due, now + SECOND):
-        return False
+        return
     store(&table.header.last_swept, now)
-    for index in range(table.shards + 1):
-        if shard_at(table, index).region and locks.try_acquire(table, &table.locks[index]):
+    for index in range(table.shape.shards):
+        if shard_at(table, index).region and locks.try_lock_shard(table, index):
             found = sweep_shard(table, index, now)
-            locks.release(&table.locks[index])
+            locks.release(lock_of(table, index))
             if found:
-                store(&table.header.sweep_at, now)  # the next decision looks for another
-                return True
-    return False
+                store(&table.header.sweep_at, now)  # The next decision looks for another.
+                return
+    if locks.try_acquire(table, &table.header.arena_lock):
+        if table.header.last_built + SECOND <= now:
+            arena.cool(table)
+        locks.release(&table.header.arena_lock)
 
 
 cdef inline bint sweep_shard(Table* table, uint64_t index, uint64_t due) noexcept nogil:
     cdef Shard shard = shard_at(table, index)
-    cdef int error = 0  # A sweep that fails is no concern of the call that made it.
+    cdef Caller caller = locks.new_caller(0, False)  # What a sweep meets is no concern of the call that made it.
+    cdef Survey sample
     if not shard.region or due < shard.region.sweep_at:
         return False
-    cdef uint64_t now = read_clock_in(table, shard.region, 0), version = load(&table.header.version)
-    update.catch_up(table, &shard, version)
-    cdef uint64_t slots = SAMPLE_SLOTS + (shard.region.heap_top - shard.region.heap_start) // HEAP_PER_SAMPLE
-    cdef Survey sample = sizing.take(table, &shard, slots, RebuildOptions(now, rebuild.idle_cutoff(table, now), False))
-    cdef bint shrinks = 4 * sample.kept.keys <= 3 * sample.found.keys or 2 * sample.kept.heap < sample.found.heap
-    shard.region.sweep_at = max(rebuild.next_look(shard.region, sample.room_at, now), now + SECOND)
+    cdef uint64_t now = read_clock(table, True), known = load(&table.known)
+    if not is_current(table, known):
+        return False
+    update.catch_up(table, &shard, known >> 1)
+    cdef Sieve sieve = Sieve(rules_of(table, known), now, rebuild.idle_cutoff(table, now), True, NULL, 0)
+    cdef uint64_t heap = shard.region.heap_top - file_format.heap_start(shard.capacity)
+    sizing.take_survey(&sample, table, &shard, SAMPLE_SLOTS + heap // HEAP_PER_SAMPLE, &sieve)
+    shard.region.sweep_at = min(sample.room_at, now + size_of(table, &shard) * RECHECK_NS_PER_BYTE // 4)
+    shard.region.sweep_at = max(shard.region.sweep_at, now) + SECOND
+    cdef bint shrinks = 4 * sample.kept.slots <= 3 * sample.found.slots or 3 * sample.kept.heap < sample.found.heap
     if shrinks and locks.try_acquire(table, &table.header.arena_lock):
-        rebuild.rebuild(table, &shard, Load(0, 0), version, now, &error)
+        rebuild.rebuild(table, &shard, Need(0, 0), &sieve, known >> 1, &caller)
         locks.release(&table.header.arena_lock)
     return True

@@ -1,80 +1,125 @@
 """Checking a table that came from a file, so that no damage can lead a later call outside its memory."""
 
-from libc.stdint cimport uint64_t, uintptr_t
-from libc.string cimport memcmp
+from libc.stdint cimport uint8_t, uint64_t, uintptr_t
 
-from algorithms cimport dispatch
-from algorithms.rules cimport Rule
-from base.arithmetic cimport MAX_AMOUNT, SECOND
-from base.atomics cimport Pair, load
-from table cimport arena, file_format
-from table.file_format cimport CACHE_LINE, Region, Slot
-from table.shards cimport Shard, Table, cells, rules_of, serves, shard_at, slot_at
+from algorithms cimport dispatch, journal
+from algorithms.journal cimport Journal
+from algorithms.rules cimport Slot, block_bytes
+from base.arithmetic cimport SECOND
+from base.atomics cimport load
+from table cimport arena, file_format, locks, records
+from table.file_format cimport CACHE_LINE, SMALLEST_REGION, WARM_SLABS, Numbers, Record, Region
+from table.locks cimport Caller
+from table.shards cimport Shard, Table, algorithm_of, lock_of, shard_at, size_of, slot_at
 
 
-cdef inline bint rules_are_sound(const Table* table, const Rule* stored, const Rule* expected) noexcept nogil:
-    """Whether they are the expected rules in all but their numbers."""
-    cdef uint64_t policy
-    cdef Rule rule
-    for policy in range(table.policy_count):
-        rule = expected[policy]
-        if (rule.count == 0) != (stored[policy].count == 0) or (rule.count == 0) != (stored[policy].limit == 0):
+cdef inline bint is_sound(Table* table, Caller* caller, bint* sound) noexcept nogil:
+    """Returns False if it gave up on a lock. It changes nothing but the locks."""
+    cdef uint64_t index
+    cdef Shard shard
+    if not locks.acquire(table, &table.header.update_lock, caller):
+        return False
+    sound[0] = records_are_sound(table)
+    locks.release(&table.header.update_lock)
+    if not locks.acquire(table, &table.header.arena_lock, caller):
+        return False
+    sound[0] &= regions_are_sound(table)
+    locks.release(&table.header.arena_lock)
+    for index in range(table.shape.shards):
+        if not sound[0]:
+            break
+        if not locks.acquire(table, lock_of(table, index), caller):
             return False
-        rule.count, rule.period, rule.limit = stored[policy].count, stored[policy].period, stored[policy].limit
-        if not 0 < rule.period <= 366 * 86_400 * SECOND or max(rule.count, rule.limit) > MAX_AMOUNT:
-            return False
-        dispatch.prepare(&rule)
-        if memcmp(&rule, &stored[policy], sizeof(Rule)) != 0:
-            return False
+        shard = shard_at(table, index)
+        if shard.region and journal_is_sound(table, &shard):
+            journal.replay(<char*>shard.region)
+            sound[0] = shard_is_sound(table, &shard)
+        elif shard.region:
+            sound[0] = False
+        locks.release(lock_of(table, index))
     return True
+
+
+cdef inline bint records_are_sound(const Table* table) noexcept nogil:
+    cdef uint64_t index, version = table.header.version
+    cdef Record* record
+    cdef const Numbers* numbers
+    for index in range(table.shape.records):
+        record = &table.records[index]
+        numbers = records.numbers_in(record, version)
+        if not record.serial:
+            continue
+        if not dispatch.is_known(record.algorithm) or record.segments > 1000:
+            return False
+        if numbers.version > version or numbers != &record.numbers[numbers.updates % 2]:
+            return False
+        if not 0 < numbers.period <= 366 * 86_400 * SECOND or max(numbers.count, numbers.limit) > 10ULL**12:
+            return False
+    return version >> 62 == 0
 
 
 cdef inline bint regions_are_sound(const Table* table) noexcept nogil:
-    """Whether each lies in the file and clear of the others. Needs the arena lock."""
-    cdef uintptr_t start, end = min(<uintptr_t>table.file + table.file.length, table.chunks.end)
-    cdef uint64_t index, other
+    """Whether each lies in the file, at a place of its own in a slab of its size class."""
+    cdef uint64_t index, other, size, offset
+    cdef uint64_t last_class = file_format.smallest_class(&table.shape, SMALLEST_REGION)
     cdef Shard shard, earlier
-    for index in range(table.shards + 1):
+    for index in range(table.shape.shards):
         shard = shard_at(table, index)
-        start = <uintptr_t>shard.region
-        if not start:
+        if not shard.capacity:
             continue
-        if start % CACHE_LINE or not table.chunks.start <= start <= end - sizeof(Region):
+        if not shard.region or shard.slab > table.shape.shards or shard.size_class > last_class:
             return False
-        if not sizeof(Region) <= shard.region.bytes <= min(end - start, arena.span_of(table, shard.region.bytes)):
+        size, offset = size_of(table, &shard), <uintptr_t>shard.region - <uintptr_t>arena.slab_start(table, shard.slab)
+        if offset % size or offset // size >= file_format.regions_per_slab(shard.size_class):
             return False
-        # The next region may be placed at its end, and a misaligned 128-bit swap is a fault.
-        if shard.region.bytes % CACHE_LINE or arena.end_of(table, &shard) > table.chunks.end:
+        if <uint64_t>(<char*>shard.region - <char*>table.file) + size > table.file.length:
             return False
+        for other in range(<uint64_t>WARM_SLABS):
+            if table.header.warm[other] == shard.slab + 1:
+                return False
         for other in range(index):
             earlier = shard_at(table, other)
-            if <uintptr_t>earlier.region < arena.end_of(table, &shard) and start < arena.end_of(table, &earlier):
-                return False
+            if earlier.region and earlier.slab == shard.slab:
+                if earlier.size_class != shard.size_class or earlier.region == shard.region:
+                    return False
+    for index in range(<uint64_t>WARM_SLABS):
+        if table.header.warm[index] > table.shape.shards + 1:
+            return False
     return True
 
 
-cdef inline bint shard_is_sound(const Table* table, const Shard* shard, const Rule* expected) noexcept nogil:
-    """Needs the shard's lock, and its region to be in the file."""
+cdef inline bint journal_is_sound(const Table* table, const Shard* shard) noexcept nogil:
+    cdef const Journal* change = &shard.region.journal
+    cdef uint64_t heap_start = file_format.heap_start(shard.capacity), size = size_of(table, shard)
+    if heap_start > size:
+        return False
+    if not change.slot_offset:
+        return True
+    if change.heap_offset and (change.heap_offset % 8 or not heap_start <= change.heap_offset < size):
+        return False
+    return change.slot_offset % sizeof(Slot) == 0 and sizeof(Region) <= change.slot_offset < heap_start
+
+
+cdef inline bint shard_is_sound(const Table* table, const Shard* shard) noexcept nogil:
     cdef const Region* region = shard.region
-    cdef uint64_t index, policy, keys = 0
-    cdef Slot* slot
-    if load(&table.header.version) - region.version > 1:
+    cdef uint64_t index, slots = 0, heap = 0, heap_start = file_format.heap_start(shard.capacity)
+    cdef const Slot* slot
+    if load(&table.header.version) - region.version > 1 or region.heap_top % CACHE_LINE:
         return False
-    if not rules_are_sound(table, rules_of(table, region.version), expected):
-        return False
-    if shard.padded and not table.lock_free:
-        return False
-    cdef uint64_t slots_end = file_format.heap_start(table.stride, shard.capacity, shard.padded)
-    if not slots_end == region.heap_start <= region.heap_top <= region.bytes:
-        return False
-    if region.heap_top % sizeof(Pair):
+    if not heap_start <= region.heap_top <= size_of(table, shard):
         return False
     for index in range(shard.capacity):
         slot = slot_at(shard, index)
-        keys += slot.fingerprint != 0
-        for policy in range(table.policy_count if slot.fingerprint else 0):
-            if serves(table, shard, &expected[policy]) and not dispatch.is_sound(
-                &expected[policy], &cells(shard, slot)[policy], <char*>region, region.heap_start, region.heap_top
-            ):
-                return False
-    return keys <= region.keys <= region.max_keys < shard.capacity
+        if not slot.fingerprint:
+            continue
+        if not 0 < <uint8_t>slot.fingerprint <= table.shape.records:
+            return False
+        if not table.records[<uint8_t>slot.fingerprint - 1].serial:
+            return False
+        if not dispatch.is_sound(algorithm_of(table, slot), slot, heap_start, region.heap_top):
+            return False
+        slots += 1
+        heap += block_bytes(dispatch.block_order(algorithm_of(table, slot), slot))
+    if heap > region.heap_top - heap_start:
+        return False
+    return slots <= region.slots <= shard.capacity and region.max_slots < shard.capacity

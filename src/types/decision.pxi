@@ -1,9 +1,9 @@
 cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.math cimport INFINITY, nextafter
 from libc.stdint cimport uint64_t
 
-from algorithms.rules cimport State
+from algorithms.rules cimport Receipt
 from base.arithmetic cimport NEVER, SECOND
 from decide.outcomes cimport Outcome, Reason
 
@@ -44,7 +44,7 @@ cdef class Decision:
     cdef bint per_policy  # the cost was a tuple
     cdef uint64_t* costs
     cdef uint64_t inline_costs[INLINE_POLICIES]
-    cdef State inline_receipts[INLINE_POLICIES]
+    cdef Receipt inline_receipts[INLINE_POLICIES]
 
     def __init__(self):
         raise TypeError("decisions come from a Limiter's hit, peek and acquire")
@@ -56,10 +56,10 @@ cdef class Decision:
     cdef inline int make_room(self, Py_ssize_t policy_count) except -1:
         self.costs, self.outcome.receipts = self.inline_costs, self.inline_receipts
         if policy_count > INLINE_POLICIES:
-            self.costs = <uint64_t*>PyMem_Malloc(policy_count * (sizeof(uint64_t) + sizeof(State)))
+            self.costs = <uint64_t*>PyMem_Calloc(policy_count, sizeof(uint64_t) + sizeof(Receipt))
             if not self.costs:
                 raise MemoryError
-            self.outcome.receipts = <State*>(self.costs + policy_count)
+            self.outcome.receipts = <Receipt*>(self.costs + policy_count)
         return 0
 
     @property

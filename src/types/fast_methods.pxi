@@ -2,6 +2,7 @@
 # LimiterBase, `allow` takes 36 ns in place of 28.
 
 from cpython.object cimport PyObject, PyTypeObject
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 
 from base.atomics cimport unlikely
 
@@ -28,10 +29,28 @@ cdef FastCall parse_and_allow
 
 
 cdef object allow_by_position(object self, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
-    """`allow(key)` is the commonest call, so it skips Cython's general parsing of arguments."""
+    """`allow(key)` is the commonest call, so it and its like skip Cython's general parsing of arguments."""
+    cdef PyObject* cost = <PyObject*>ONE
     if unlikely(count != 1 or keywords != NULL):
-        return parse_and_allow(self, arguments, count, keywords)
-    return <bint>allow(<LimiterBase>self, <object>arguments[0], ONE)
+        if not are_in_order(count, keywords):
+            return parse_and_allow(self, arguments, count, keywords)
+        if count + (PyTuple_GET_SIZE(<tuple>keywords) if keywords else 0) == 2:
+            cost = arguments[1]
+    return <bint>allow(<LimiterBase>self, <object>arguments[0], <object>cost)
+
+
+cdef tuple PARAMETERS = ("key", "cost")
+
+
+cdef inline bint are_in_order(Py_ssize_t count, PyObject* keywords) noexcept:
+    """Whether the arguments are a key and perhaps a cost. The compiler interns keywords, so they compare by address."""
+    cdef Py_ssize_t index, named = PyTuple_GET_SIZE(<tuple>keywords) if keywords else 0
+    if not 0 < count + named <= 2:
+        return False
+    for index in range(named):
+        if PyTuple_GET_ITEM(<tuple>keywords, index) != PyTuple_GET_ITEM(PARAMETERS, count + index):
+            return False
+    return True
 
 
 def adopt_methods(type subclass not None):

@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from base.arithmetic cimport NEVER
-from base.atomics cimport compare_and_swap, increment, load, unlikely
+from base.atomics cimport add_to, compare_and_swap, load, unlikely
 from base.system cimport FREE_THREADED
 from decide cimport fast_path
 from decide.outcomes cimport ALLOWED, UNDECIDED, Request, Verdict
@@ -32,11 +32,11 @@ cdef inline int __fastcall allow(LimiterBase limiter, key, cost) except -1:
     cdef Table* table = limiter.table
     # Without a GIL, threads would fight over the limiter's reference count. An object whose count is deferred keeps
     # its memory and its file until a collection, so only a busy limiter has that done.
-    if FREE_THREADED and unlikely(load(&limiter.calls) < BUSY_CALLS) and increment(&limiter.calls) == BUSY_CALLS:
+    if FREE_THREADED and unlikely(load(&limiter.calls) < BUSY_CALLS) and add_to(&limiter.calls, 1) == BUSY_CALLS:
         defer_refcount(limiter)
     if unlikely(table == NULL):
         return limiter.backend().allow(key_bytes(key), check_costs(limiter._backend, cost))
-    cdef Request request = Request(fingerprint_of(&table.header.secrets, key), &costs[0], True, NEVER, 0)
+    cdef Request request = Request(fingerprint_of(table.secrets, key), &costs[0], True, NEVER, 0)
     read_costs(cost, costs, table.policy_count)
     cdef Verdict verdict = fast_path.decide(table, request, NULL)
     if unlikely(verdict == UNDECIDED):

@@ -4,8 +4,13 @@ from libc.stdlib cimport calloc, free
 
 from base.arithmetic cimport round_up
 from base.system cimport FREE_THREADED
+from hashing.fingerprint cimport Secrets
 from table cimport arena, file_format
 from table.file_format cimport CACHE_LINE
+
+
+cdef Secrets process_secrets  # All private tables share them, which keeps each small.
+make_secrets(&process_secrets)
 
 
 @cython.final
@@ -19,14 +24,13 @@ cdef class MemoryTable(TableBase):
         self, tuple policies not None, ManualClockBase clock, bint admit_when_full, label, hooks, uint64_t max_bytes
     ):
         self.configure(policies, clock, admit_when_full, label, hooks)
-        self.table.parallel = FREE_THREADED
-        self.set_size(max_bytes, 0)
-        self.allocation = calloc(file_format.header_bytes(self.table.policy_count, self.table.shards) + CACHE_LINE, 1)
+        self.table.parallel, self.table.epoch, self.table.secrets = FREE_THREADED, EPOCH, &process_secrets
+        self.set_shape(max_bytes, len(policies))
+        self.allocation = calloc(file_format.header_bytes(&self.table.shape) + CACHE_LINE, 1)
         if not self.allocation:
             raise MemoryError
-        self.table.epoch = EPOCH
         self.set_header(<void*>round_up(<uintptr_t>self.allocation, CACHE_LINE))
-        self.fill_header()
+        self.start(policies)
 
     def __dealloc__(self):
         arena.close(&self.table)

@@ -3,36 +3,40 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
 from algorithms cimport dispatch
-from algorithms.rules cimport Rule, State
+from algorithms.rules cimport Receipt, Rule
 
 
 cdef int read_rule(numbers, Rule* rule) except -1:
     memset(rule, 0, sizeof(Rule))
     rule.algorithm, rule.is_global, rule.segments, rule.count, rule.period, rule.limit = numbers
-    if not dispatch.prepare(rule):
+    if not dispatch.is_known(rule.algorithm):
         raise ValueError(f"the core has no algorithm {rule.algorithm}")
+    dispatch.prepare(rule)
     return 0
 
 
 @cython.final
 @cython.trashcan(True)
 cdef class PolicyVersion:
-    """The policies from one update to the next. A decision keeps its version, and so all later ones, alive."""
+    """A limiter's policies from one update to the next. A decision keeps its version, and so all later ones, alive."""
 
     cdef uint64_t number
-    cdef uint64_t since
     cdef tuple policies
+    cdef bytes rules
     cdef PolicyVersion successor
 
-    cdef int carry_receipts(self, State* receipts, rule_of) except -1:
+    cdef inline const Rule* rule(self, Py_ssize_t policy) noexcept:
+        return <const Rule*><const char*>self.rules + policy
+
+    cdef void carry_receipts(self, Receipt* receipts) noexcept:
         """Restate a hit's receipts in the successor's numbers."""
-        cdef Rule old, new
-        cdef Py_ssize_t index
-        for index in range(len(self.policies)):
-            if self.successor.number != self.number + 1:  # This process missed an update, so it cannot refund.
-                receipts[index] = State(0, 0)
-            else:
-                read_rule(rule_of(self.policies[index]), &old)
-                read_rule(rule_of(self.successor.policies[index]), &new)
-                receipts[index] = dispatch.converted(&old, &new, receipts[index], self.successor.since, False)
-        return 0
+        cdef Py_ssize_t policy
+        cdef const Rule* old
+        cdef const Rule* new
+        for policy in range(len(self.policies)):
+            old, new = self.rule(policy), self.successor.rule(policy)
+            if new.serial != old.serial or new.updates - old.updates > 1:
+                # The policy changed again before this process read it, so this hit cannot be converted or refunded.
+                memset(&receipts[policy], 0, sizeof(Receipt))
+            elif new.updates != old.updates:
+                dispatch.convert_receipt(old, new, &receipts[policy])

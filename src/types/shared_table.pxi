@@ -3,18 +3,19 @@ import os
 cimport cython
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.stdint cimport uint8_t, uint64_t, uintptr_t
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memcmp, memcpy, memset
 
-from algorithms.rules cimport Rule
+from algorithms.rules cimport State
 from base cimport system
-from base.arithmetic cimport NEVER, SECOND, round_up
+from base.arithmetic cimport MAX_AMOUNT, NEVER, SECOND, round_up
 from base.atomics cimport Pair, compare_and_swap_pair, load, load_pair
+from decide cimport adjust
 from hashing cimport siphash
 from hashing.fingerprint cimport Secrets
-from table cimport file_format, files, locks, owners, shards, update, validate
-from table.file_format cimport FORMAT, MAGIC, MAX_POLICIES, Preamble
+from table cimport file_format, files, locks, owners, validate
+from table.file_format cimport FORMAT, MAGIC, Preamble
 from table.locks cimport Caller
-from table.shards cimport Chunk, Shard
+from table.rebuild cimport DONE, FAILED, Status
 
 
 cdef int check_errno(int error) except -1:
@@ -38,21 +39,30 @@ def boot_id() -> str:
     return text.decode().strip()
 
 
+def seal_of(bytes secrets not None, bytes identity not None, uint64_t max_bytes) -> int:
+    """Covers what never changes in a file of either format: whose it is, its size limit and its secrets."""
+    cdef Secrets keys
+    memset(&keys, 0, sizeof(Secrets))
+    memcpy(&keys, <char*>secrets, min(<size_t>len(secrets), sizeof(Secrets)))
+    cdef bytes sealed = identity + b"%d" % max_bytes + secrets
+    return siphash.of_bytes(&keys.long_keys, <const uint8_t*><char*>sealed, len(sealed))
+
+
 @cython.final
 @cython.no_gc_clear
 cdef class SharedTable(TableBase):
     """A table in a mapped file. `create` or `attach` it once; a file that will not do raises ValueError."""
 
-    cdef Chunk chunk
     cdef uint64_t mapped
     cdef bytes identity
     cdef bytes path
+    cdef tuple built_with
 
     def __cinit__(
         self, tuple policies not None, ManualClockBase clock, bint admit_when_full, path, hooks, bytes identity not None
     ):
         self.configure(policies, clock, admit_when_full, path, hooks)
-        self.identity, self.path, self.table.parallel = identity, os.fsencode(path), True
+        self.identity, self.path, self.built_with, self.table.parallel = identity, os.fsencode(path), policies, True
 
     def __dealloc__(self):
         if self.table.handle.path:
@@ -60,42 +70,64 @@ cdef class SharedTable(TableBase):
         if self.table.file:
             system.unmap(self.table.file, self.mapped)
 
-    cdef uint64_t header_end(self) noexcept:
-        return sizeof(Preamble) + file_format.header_bytes(self.table.policy_count, self.table.shards)
-
     cdef int map(self, int descriptor, uint64_t max_bytes) except -1:
-        self.set_size(max_bytes, sizeof(Preamble))
-        cdef uint64_t arena = file_format.arena_bytes(self.table.budget, self.table.shards, self.table.lock_free)
-        self.mapped = self.header_end() + arena
+        self.set_shape(max_bytes, file_format.records_in_file(max_bytes))
+        self.mapped = file_format.slab_offset(&self.table.shape, self.table.shape.shards + 1)
         self.table.file = <Preamble*>files.map(descriptor, self.mapped)
         if not self.table.file:
             PyErr_SetFromErrno(OSError)
+        self.table.secrets = &self.table.file.secrets
         self.set_header(self.table.file + 1)
-        cdef uintptr_t start = <uintptr_t>self.table.file
-        self.chunk = Chunk(NULL, start + self.header_end(), start + self.mapped)
-        self.table.chunks = &self.chunk
         return 0
 
-    cdef uint64_t seal(self):
-        """Covers what never changes: whose file it is, its size limit and its secrets."""
-        cdef Secrets* secrets = &self.table.header.secrets
-        cdef bytes sealed = self.identity + b"%d" % self.table.file.max_bytes + (<char*>secrets)[:sizeof(Secrets)]
-        return siphash.of_bytes(&secrets.long_keys, <const uint8_t*><char*>sealed, len(sealed))
+    cdef uint64_t header_end(self) noexcept:
+        return sizeof(Preamble) + file_format.header_bytes(&self.table.shape)
 
-    def create(self, int descriptor, uint64_t max_bytes):
-        """Write an empty table into the file, which no one else can see yet."""
+    cdef uint64_t seal(self):
+        return seal_of((<char*>self.table.secrets)[:sizeof(Secrets)], self.identity, self.table.file.max_bytes)
+
+    def create(self, int descriptor, uint64_t max_bytes, bytes origin not None, tuple inherited=None):
+        """Write an empty table into a file that no one else can see yet, and keep the descriptor.
+
+        `inherited` is what a file of format 1 hands on: its secrets, its clock's two words, and when it was last used.
+        """
+        self.take_over(descriptor)
         self.map(descriptor, max_bytes)
         cdef uint64_t length = round_up(self.header_end(), system.page_size())
         check_errno(files.reserve(descriptor, 0, length, length))
-        self.fill_header()
         cdef Preamble* preamble = self.table.file
+        cdef bytes secrets
+        make_secrets(&preamble.secrets)
+        if inherited:
+            secrets, preamble.clock.low, preamble.clock.high, self.table.header.last_swept = inherited
+            memcpy(&preamble.secrets, <char*>secrets, min(<size_t>len(secrets), sizeof(Secrets)))
+            preamble.secrets.longest_medium = 0
+            self.table.header.sweep_at = self.table.header.last_swept
         memcpy(preamble.magic, MAGIC, sizeof(preamble.magic))
+        memcpy(preamble.origin, <char*>origin, min(<size_t>len(origin), sizeof(preamble.origin)))
         preamble.format, preamble.max_bytes, preamble.length = FORMAT, max_bytes, length
         preamble.seal = self.seal()
+        if inherited:
+            self.start(self.built_with)
 
-    def attach(self, int descriptor, uint64_t boot, uint64_t namespace_offset, uint64_t date):
-        """Check the file, leaving it as it is if it is bad, then join it. Keeps the descriptor. Returns `max_bytes`."""
-        self.open(descriptor)
+    def restore(self, uint64_t fingerprint, uint64_t policy, uint64_t time, uint64_t amount):
+        """Set a key's counter, or add an entry to its log. Returns whether there was room to do so exactly."""
+        cdef Caller caller = locks.new_caller(NEVER, True)
+        if policy >= self.table.policy_count or self.version is None:
+            raise ValueError("the table has no such policy")
+        cdef State state = State(time, min(amount, MAX_AMOUNT))
+        cdef Status status = adjust.restore(&self.table, fingerprint, policy, state, &caller)
+        cdef bint is_exact = status == DONE and not caller.coarsened
+        caller.overflowed = caller.coarsened = False
+        self.finish(status != FAILED, &caller)
+        return is_exact
+
+    def attach(self, int descriptor, uint64_t boot, uint64_t namespace_offset, uint64_t date, tuple bookmark not None):
+        """Check the file, leaving it as it is if it is bad, and join it. Keeps the descriptor.
+
+        Returns the file's `max_bytes` and origin. With another table's `bookmark`, this one follows that one's updates.
+        """
+        self.take_over(descriptor)
         cdef Preamble preamble
         cdef bytes start = os.pread(descriptor, sizeof(Preamble), 0)
         if len(start) < <Py_ssize_t>sizeof(Preamble):
@@ -107,48 +139,43 @@ cdef class SharedTable(TableBase):
             raise ValueError(f"its format is version {preamble.format}, and this release reads version {<int>FORMAT}")
         if files.size(descriptor) < preamble.length:
             raise ValueError("it is truncated")
-        if preamble.max_bytes > 1ULL << 40:
+        if not 1 << 12 <= preamble.max_bytes <= 1ULL << 40:
             raise ValueError("it is damaged")
         self.map(descriptor, preamble.max_bytes)
         if preamble.length < self.header_end() or preamble.seal != self.seal():
             raise ValueError("it is damaged, or belongs to another limiter")
         cdef uint64_t epoch = date - system.uptime_ns()
         self.table.uptime_lead = namespace_offset
-        if not self.is_sound():
+        if preamble.secrets.longest_medium > sizeof(preamble.secrets.medium_keys) or not self.is_sound():
             raise ValueError("it is damaged")
         self.table.epoch = self.adopt_epoch(boot, namespace_offset, epoch)
-        self.version = self.read_version(self.version.policies)
-        return preamble.max_bytes
+        for policy, (serial, updates) in enumerate(bookmark[:self.table.policy_count]):
+            self.table.rules[0][policy].serial, self.table.rules[0][policy].updates = serial, updates
+        self.start(self.built_with)
+        return preamble.max_bytes, (<char*>preamble.origin)[:sizeof(preamble.origin)]
 
-    cdef int open(self, int descriptor) except -1:
-        """Take over the descriptor."""
+    @property
+    def bookmark(self):
+        """The policies in force; and for each, which record it has and how many of its updates it has seen."""
+        cdef PolicyVersion version = self.refreshed()
+        seen = [(version.rule(policy).serial, version.rule(policy).updates) for policy in range(len(version.policies))]
+        return version.policies, tuple(seen)
+
+    cdef int take_over(self, int descriptor) except -1:
         status = os.fstat(descriptor)
         self.table.handle = files.File(self.path, status.st_dev, status.st_ino, descriptor, 0, NULL, NULL)
         owners.join(&self.table.handle)
         return check_errno(locks.enrol(&self.table))
 
     cdef bint is_sound(self) except -1:
-        cdef Rule expected[MAX_POLICIES]
-        cdef Rule stored[MAX_POLICIES]
-        cdef Caller caller = self.caller(NEVER, True)
-        cdef uint64_t index
-        cdef Shard shard
-        self.read_rules(self.version.policies, expected)
-        update.read_rules(&self.table, stored, NULL)
-        cdef bint sound = validate.rules_are_sound(&self.table, stored, expected)
-        if not locks.acquire(&self.table, &self.table.header.arena_lock, &caller):
-            self.finish(False, &caller)
-        sound &= validate.regions_are_sound(&self.table)
-        locks.release(&self.table.header.arena_lock)
-        for index in range(self.table.shards + 1):
-            if not sound:
-                break
-            if not locks.acquire(&self.table, &self.table.locks[index], &caller):
-                self.finish(False, &caller)
-            shard = shards.shard_at(&self.table, index)
-            sound = not shard.region or validate.shard_is_sound(&self.table, &shard, expected)
-            locks.release(&self.table.locks[index])
-        self.finish(True, &caller)
+        cdef Caller caller = locks.new_caller(NEVER, True)
+        cdef bint sound = False
+        self.finish(validate.is_sound(&self.table, &caller, &sound), &caller)
+        if sound and self.table.lock_free:
+            if locks.acquire(&self.table, &self.table.header.arena_lock, &caller):
+                self.table.header.has_lock_free_readers = True
+                locks.release(&self.table.header.arena_lock)
+            self.finish(True, &caller)
         return sound
 
     cdef uint64_t adopt_epoch(self, uint64_t boot, uint64_t namespace_offset, uint64_t epoch) noexcept:
@@ -157,7 +184,7 @@ cdef class SharedTable(TableBase):
         cdef uint64_t uptime = system.uptime_ns(), now = uptime + epoch
         cdef uint64_t last_used = load(&self.table.header.last_swept)
         if seen.high != boot:
-            if now < last_used:  # the date has gone back; any use came within a second of that tidying
+            if now < last_used:  # the date has gone back; any use came within a second of that sweep
                 now = last_used + SECOND
             compare_and_swap_pair(&self.table.file.clock, seen, Pair(now - uptime + namespace_offset, boot))
         return load_pair(&self.table.file.clock).low - namespace_offset

@@ -1,24 +1,23 @@
 import os
 
 cimport cython
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 
 from algorithms cimport dispatch
-from algorithms.dispatch cimport FIRST_HEAP_BYTES
-from algorithms.rules cimport Rule, State
-from base.arithmetic cimport NEVER, saturating_sub
+from algorithms.rules cimport Receipt, Rule
+from base.arithmetic cimport NEVER
 from base.atomics cimport Pair, compare_and_swap, load, unlikely
 from decide cimport adjust, batches, fast_path, locked_path
 from decide.adjust cimport AdmittedHit
 from decide.outcomes cimport UNDECIDED, Outcome, Request, Verdict
 from hashing.fingerprint cimport Secrets
-from table cimport file_format, locks, shards, sizing, update
-from table.file_format cimport MAX_POLICIES, Header
+from table cimport file_format, key_count, locks, records, sizing, update
+from table.file_format cimport MAX_POLICIES, Header, Record, Region
 from table.locks cimport Caller
 from table.rebuild cimport FAILED, FULL, OUTDATED
-from table.shards cimport Shard, Table
-from table.sizing cimport Load
+from table.shards cimport Table
 
 
 cdef enum:
@@ -29,9 +28,16 @@ class LockTimeout(Exception):
     """A table's lock stayed taken for longer than the caller would block. It never reaches users."""
 
 
+cdef int make_secrets(Secrets* secrets) except -1:
+    cdef bytes random = os.urandom(sizeof(Secrets))
+    memcpy(secrets, <char*>random, sizeof(Secrets))
+    secrets.longest_medium = sizeof(secrets.medium_keys)
+    return 0
+
+
 @cython.no_gc_clear
 cdef class TableBase:
-    """One limiter's state in a table. Subclasses supply the memory.
+    """One limiter's handle on a table. Subclasses supply the memory.
 
     Each verb waits for a lock for at most `block_ns`. If that is 0 and the lock is taken, it returns None or False;
     if any longer time runs out, it raises LockTimeout. `hooks` is described in fastlimit/table.py.
@@ -41,62 +47,57 @@ cdef class TableBase:
     cdef PolicyVersion version
     cdef ManualClockBase clock
     cdef object label, hooks
-    cdef uint64_t warned
+    cdef uint64_t warned_of_keys, warned_of_logs
+
+    def __dealloc__(self):
+        PyMem_Free(self.table.rules[0])
 
     cdef int configure(self, tuple policies, ManualClockBase clock, bint admit_when_full, label, hooks) except -1:
         cdef Table* table = &self.table
-        cdef Rule rule
+        cdef uint64_t policy, global_policies = 0
         if not 0 < len(policies) <= MAX_POLICIES:
             raise ValueError(f"a limiter takes 1 to {MAX_POLICIES} policies, not {len(policies)}")
-        for policy in policies:
-            read_rule(hooks.rule_of(policy), &rule)
-            table.has_heap |= not dispatch.is_counter(&rule)
-            table.has_global |= rule.is_global != 0
-            table.has_keys |= rule.is_global == 0
-        table.policy_count = len(policies)
-        table.stride = sizeof(file_format.Slot) + table.policy_count * sizeof(Pair)
-        table.lock_free = table.policy_count == 1 and not table.has_heap
+        self.clock, self.label, self.hooks, table.policy_count = clock, label, hooks, len(policies)
+        table.rules[0] = <Rule*>PyMem_Calloc(2 * table.policy_count, sizeof(Rule))
+        if not table.rules[0]:
+            raise MemoryError
+        table.rules[1] = table.rules[0] + table.policy_count
+        self.read_rules(policies, table.rules[0])
+        for policy in range(table.policy_count):
+            global_policies += table.rules[0][policy].is_global != 0
+        table.all_global = global_policies == table.policy_count
+        table.key_count = 1 + (0 < global_policies < table.policy_count)
+        table.lock_free = table.policy_count == 1 and dispatch.is_counter(table.rules[0].algorithm)
         table.admit_when_full = admit_when_full
         table.clock = NULL if clock is None else &clock.ns
-        self.clock, self.label, self.hooks = clock, label, hooks
-        self.version = PolicyVersion()
-        self.version.policies = policies
+        table.known = NEVER << 1  # No header has this version, so the rules have yet to be tied to records.
         return 0
 
-    cdef int set_size(self, uint64_t max_bytes, uint64_t overhead) except -1:
+    cdef int set_shape(self, uint64_t max_bytes, uint64_t records) except -1:
         cdef Table* table = &self.table
-        table.shards = file_format.count_shards(max_bytes, table.policy_count)
-        table.warm = file_format.warm_bytes(max_bytes)
-        overhead += file_format.header_bytes(table.policy_count, table.shards)
-        table.budget = file_format.budget(max_bytes, overhead)
-        cdef Load one_key = Load(1, table.policy_count * FIRST_HEAP_BYTES if table.has_heap else 0)
-        if not sizing.plan(table, Load(0, 0), one_key, table.budget // (table.shards + 2)).bytes:
+        table.shape = file_format.shape_of(max_bytes, records, table.parallel)
+        if records < table.policy_count or table.shape.share < sizeof(Region) + sizing.slot_bytes(table.policy_count + 1):
             raise ValueError(f"max_bytes={max_bytes} is too small for a key with {table.policy_count} policies")
         return 0
 
     cdef void set_header(self, void* memory) noexcept:
         cdef Table* table = &self.table
         table.header = <Header*>memory
-        table.rules[0] = <Rule*>(table.header + 1)
-        table.rules[1] = table.rules[0] + table.policy_count
-        table.views = <Pair*>shards.address(table, file_format.views_offset(table.policy_count))
-        table.locks = <uint64_t*>shards.address(table, file_format.locks_offset(table.policy_count, table.shards))
+        table.views = <Pair*>(table.header + 1)
+        table.locks = <uint64_t*>(<char*>memory + file_format.locks_offset(&table.shape))
+        table.records = <Record*>(<char*>memory + file_format.records_offset(&table.shape))
 
-    cdef int fill_header(self) except -1:
-        """Make zeroed memory an empty table."""
-        cdef bytes secrets = os.urandom(sizeof(Secrets))
-        memcpy(&self.table.header.secrets, <char*>secrets, sizeof(Secrets))
-        return self.read_rules(self.version.policies, self.table.rules[0])
+    cdef int start(self, tuple policies) except -1:
+        cdef Caller caller = locks.new_caller(NEVER, True)
+        self.finish(update.refresh(&self.table, &caller), &caller)
+        self.version = self.read_version(policies)
+        return 0
 
     cdef int read_rules(self, tuple policies, Rule* rules) except -1:
         cdef uint64_t index
         for index in range(self.table.policy_count):
             read_rule(self.hooks.rule_of(policies[index]), &rules[index])
         return 0
-
-    @cython.final
-    cdef inline Caller caller(self, uint64_t block_ns, bint has_gil) noexcept:
-        return Caller(block_ns, has_gil, NULL, False, False, 0)
 
     cdef int finish(self, bint finished, Caller* caller) except -1:
         """Take back the GIL if the call gave it up, report what the call met, and return `finished`."""
@@ -106,17 +107,22 @@ cdef class TableBase:
             raise self.hooks.error(f"this process cannot reopen, lock or extend {self.label}: {cause}")
         if caller.stalled:
             raise self.hooks.error(f"{self.label} is locked by a process that is stopped or hung; resume or kill it")
+        if caller.out_of_records:
+            raise self.hooks.error(f"{self.label} holds counts for {self.table.shape.records} policies, and no more")
         if not finished and caller.block_ns:
             raise LockTimeout
-        if caller.overflowed and compare_and_swap(&self.warned, 0, 1):
-            self.hooks.warn_full(self.label, self.table.admit_when_full)
+        if caller.overflowed and compare_and_swap(&self.warned_of_keys, 0, 1):
+            fate = "admitted uncounted" if self.table.admit_when_full else "refused"
+            self.hooks.warn(f"{self.label} is full, so new keys are {fate}")
+        if caller.coarsened and compare_and_swap(&self.warned_of_logs, 0, 1):
+            self.hooks.warn(f"{self.label} is short of room, so some hits return late")
         return finished
 
     @cython.final
     cdef Verdict decide_locked(self, Request request, Outcome* outcome, uint64_t block_ns) except? UNDECIDED:
-        cdef Caller caller = self.caller(block_ns, True)
+        cdef Caller caller = locks.new_caller(block_ns, True)
         cdef Verdict verdict = locked_path.decide(&self.table, request, outcome, &caller)
-        if unlikely(verdict == UNDECIDED or caller.overflowed or caller.saved_thread):
+        if unlikely(verdict == UNDECIDED or caller.overflowed or caller.coarsened or caller.saved_thread):
             self.finish(verdict != UNDECIDED, &caller)
         return verdict
 
@@ -126,8 +132,7 @@ cdef class TableBase:
         cdef Decision decision = Decision.__new__(Decision)
         cdef Outcome* outcome = &decision.outcome
         decision.make_room(table.policy_count)
-        cdef uint64_t fingerprint = fingerprint_of(&table.header.secrets, key)
-        cdef Request request = Request(fingerprint, decision.costs, consume, max_delay, 0)
+        cdef Request request = Request(fingerprint_of(table.secrets, key), decision.costs, consume, max_delay, 0)
         read_costs(cost, decision.costs, table.policy_count)
         cdef PolicyVersion known = self.known_version()
         if fast_path.decide(table, request, outcome) == UNDECIDED:
@@ -138,8 +143,8 @@ cdef class TableBase:
             while known.number < outcome.version:
                 known = known.successor
             if known.number != outcome.version:
-                # The policies changed again before this process read them, so this hit cannot be refunded.
-                memset(outcome.receipts, 0, table.policy_count * sizeof(State))
+                # The policies changed again before this thread read them, so this hit cannot be refunded.
+                memset(outcome.receipts, 0, table.policy_count * sizeof(Receipt))
         decision.policy, decision._ticket, decision._key = known.policies[outcome.policy], known, key
         return decision
 
@@ -153,9 +158,9 @@ cdef class TableBase:
 
     @cython.final
     cdef PolicyVersion latest_version(self, tuple likely=None):
-        """Adopt the table's numbers, which any thread or process may have updated, `likely` to these policies."""
+        """Catch up with the rules, which any thread may have refreshed, `likely` to these policies."""
         cdef PolicyVersion known = self.known_version()
-        if known.number == load(&self.table.header.version):
+        if known.number == load(&self.table.known) >> 1:
             return known
         cdef PolicyVersion latest = self.read_version(likely or known.policies)
         with cython.critical_section(self):
@@ -168,24 +173,30 @@ cdef class TableBase:
     cdef PolicyVersion read_version(self, tuple kinds):
         cdef Rule rules[MAX_POLICIES]
         cdef PolicyVersion version = PolicyVersion()
-        version.number = update.read_rules(&self.table, rules, &version.since)
+        version.number = records.read_rules(&self.table, rules)
+        version.rules = (<char*>rules)[:self.table.policy_count * sizeof(Rule)]
         version.policies = tuple([
             self.hooks.with_numbers(policy, rules[index].count, rules[index].period, rules[index].limit)
             for index, policy in enumerate(kinds)
         ])
         return version
 
+    cdef PolicyVersion refreshed(self):
+        cdef Caller caller = locks.new_caller(NEVER, True)
+        self.finish(update.refresh(&self.table, &caller), &caller)
+        return self.latest_version()
+
     @property
     def policies(self):
-        return self.latest_version().policies
+        return self.refreshed().policies
 
     cpdef bint allow_many(self, Batch batch, uint64_t block_ns) except -1:
         """A call that must not block decides only the next slice of the batch."""
         if not 0 <= batch.done <= batch.keys.size or batch.policy_count != <Py_ssize_t>self.table.policy_count:
             raise ValueError("the batch is not for this table")
         cdef Py_ssize_t stop = batch.keys.size if block_ns else min(batch.keys.size, batch.done + SLICE_KEYS)
-        cdef Caller caller = self.caller(block_ns, stop <= batches.GROUP)  # too brief to be worth losing the GIL
-        batch.take_fingerprints(&self.table.header.secrets)
+        cdef Caller caller = locks.new_caller(block_ns, stop <= batches.GROUP)  # too brief to be worth losing the GIL
+        batch.take_fingerprints(self.table.secrets)
         if caller.has_gil:
             batch.done = batches.run(&self.table, &batch.work, batch.done, stop, &caller)
         else:
@@ -195,9 +206,9 @@ cdef class TableBase:
 
     def settle(self, Decision decision not None, tuple costs not None, uint64_t block_ns):
         cdef uint64_t real[MAX_POLICIES]
-        cdef Caller caller = self.caller(block_ns, True)
+        cdef Caller caller = locks.new_caller(block_ns, True)
         cdef PolicyVersion version = decision._ticket
-        cdef uint64_t key = fingerprint_of(&self.table.header.secrets, decision._key)
+        cdef uint64_t key = fingerprint_of(self.table.secrets, decision._key)
         read_costs(costs, real, self.table.policy_count)
         while True:
             hit = AdmittedHit(key, version.number, decision.costs, decision.outcome.receipts)
@@ -207,50 +218,45 @@ cdef class TableBase:
                 break
             latest = self.latest_version()
             while version is not latest:
-                version.carry_receipts(decision.outcome.receipts, self.hooks.rule_of)
+                version.carry_receipts(decision.outcome.receipts)
                 decision._ticket = version = version.successor
         if status == FULL:
             raise self.hooks.error(f"{self.label} is full, so this key cannot be charged more; settle it again later")
         return status != FAILED
 
     def reset(self, bytes key not None, uint64_t block_ns):
-        cdef Caller caller = self.caller(block_ns, True)
-        cdef uint64_t fingerprint = fingerprint_of(&self.table.header.secrets, key)
-        return <bint>self.finish(adjust.reset(&self.table, fingerprint, &caller), &caller)
+        cdef Caller caller = locks.new_caller(block_ns, True)
+        return <bint>self.finish(adjust.reset(&self.table, fingerprint_of(self.table.secrets, key), &caller), &caller)
 
     def clear(self, uint64_t block_ns):
-        cdef Caller caller = self.caller(block_ns, False)
+        cdef Caller caller = locks.new_caller(block_ns, False)
         with nogil:
             finished = adjust.clear(&self.table, &caller)
         return <bint>self.finish(finished, &caller)
 
     def update(self, tuple policies not None):
         cdef Rule rules[MAX_POLICIES]
-        cdef Caller caller = self.caller(NEVER, False)
+        cdef Caller caller = locks.new_caller(NEVER, False)
         self.read_rules(policies, rules)
-        self.latest_version()  # see every version, so that earlier hits can still be refunded
+        self.refreshed()  # Earlier hits can be refunded only across versions that this has seen.
         with nogil:
             finished = update.announce(&self.table, rules, &caller)
         self.finish(finished, &caller)
-        self.latest_version(policies)
+        cdef uint64_t version = self.latest_version(policies).number
         with nogil:
-            finished = update.convert_all(&self.table, &caller)
+            finished = update.convert_all(&self.table, version, &caller)
         self.finish(finished, &caller)
 
     def stats(self):
         """(keys, bytes, overflowed)"""
-        cdef Table* table = &self.table
-        cdef Caller caller = self.caller(NEVER, True)
-        cdef uint64_t index, keys = 0, size = file_format.header_bytes(table.policy_count, table.shards)
-        cdef Shard shard
-        for index in range(table.shards):
-            if not locks.acquire(table, &table.locks[index], &caller):
-                self.finish(False, &caller)
-            shard = shards.shard_at(table, index)
-            keys += saturating_sub(shard.region.keys, shard.region.forgotten) if shard.region else 0
-            locks.release(&table.locks[index])
-        self.finish(True, &caller)
-        return keys, size + load(&table.header.used), load(&table.header.overflowed)
+        cdef Caller caller = locks.new_caller(NEVER, False)
+        cdef PolicyVersion version = self.refreshed()
+        cdef const Rule* rules = version.rule(0)
+        cdef uint64_t keys, size
+        with nogil:
+            finished = key_count.count(&self.table, rules, &keys, &size, &caller)
+        self.finish(finished, &caller)
+        return keys, size, load(&self.table.header.overflowed)
 
     @property
     def collisions(self):

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import mmap
 import os
+import pickle
 import random
 import signal
 import time
@@ -45,7 +46,7 @@ def test_kills_at_random_moments_under_load(tmp_path, policies):
             time.sleep(choose.uniform(0.001, 0.015))
         assert not any(limiter.allow_many(owing))
         assert sum(limiter.allow_many([choose.randbytes(16)] * 5)) == 3
-    assert not any(attach().allow_many(owing))
+    assert not any(pickle.loads(pickle.dumps(limiter)).allow_many(owing))
 
 
 def states_left_by_a_kill(path, job):
@@ -72,32 +73,35 @@ def states_left_by_a_kill(path, job):
 
 @pytest.mark.single_steps
 @each_shape
-@pytest.mark.parametrize("operation", ["rebuild", "update", "hits", "refund"])
+@pytest.mark.parametrize("operation", ["rebuild", "update", "hits", "refund", "earlier refund"])
 def test_a_kill_after_each_write(tmp_path, policies, operation):
     clock, keys = ManualClock(), [f"owing {number}" for number in range(4)]
 
-    def attach(directory):
+    def attach(directory, bookmark=()):
+        """With a bookmark, it follows an update if that was published."""
         store = SharedStore(tmp_path / directory, max_bytes=30_000)
         limiter = Limiter.__new__(Limiter)
-        limiter._attach(store._attach(tuple(policies("10/hour")), "n", clock), "n", store)  # with no update
+        limiter._attach(store._open(tuple(policies("10/hour")), "n", clock, bookmark), "n", store)
         return limiter
 
-    limiter = attach("live")
+    limiter, tickets = attach("live"), []
     for _ in range(3):
         clock.advance(ns=1)
-        tickets = [limiter.hit(key, 2) for key in keys]
+        tickets += [limiter.hit(key, 2) for key in keys]
     clock.advance(ns=1)
-    backend, slower, costs = limiter._backend, tuple(policies("10/day")), (0,) * len(limiter.policies)
+    backend, costs, (_, bookmark) = limiter._backend, (0,) * len(limiter.policies), limiter._backend.table.bookmark
+    slower, crowd = tuple(policies("10/day")), range(-40 // len(limiter.policies), 0)
     job = {
-        "rebuild": lambda: limiter.allow_many(range(-6, 0)),
+        "rebuild": lambda: limiter.allow_many(crowd),
         "update": lambda: backend.update(slower),
         "hits": lambda: (limiter.allow(keys[0]), limiter.allow(keys[0]), backend.reset(key_bytes("other"))),
-        "refund": lambda: backend.settle(tickets[0], costs),
+        "refund": lambda: backend.settle(tickets[-4], costs),
+        "earlier refund": lambda: backend.settle(tickets[4], costs),
     }[operation]
     path = only_file(tmp_path / "live")
     size, states = limiter.stats().bytes, states_left_by_a_kill(path, job)
     assert operation != "rebuild" or limiter.stats().bytes > size
-    assert len(states) > {"rebuild": 15, "update": 15, "hits": 2, "refund": 3}[operation]
+    assert len(states) > {"rebuild": 15, "update": 15, "hits": 2}.get(operation, 3)
 
     (tmp_path / "left").mkdir()
     for state in states:
@@ -105,12 +109,17 @@ def test_a_kill_after_each_write(tmp_path, policies, operation):
         left.unlink(missing_ok=True)
         left.touch(0o600)
         left.write_bytes(state)
-        survivor = attach("left")
+        survivor = attach("left", bookmark)
         assert [survivor.peek(key).remaining for key in keys[1:]] == [4] * 3
-        assert survivor.peek(keys[0]).remaining in {"hits": (2, 3, 4), "refund": (4, 6)}.get(operation, (4,))
+        assert survivor.peek(keys[0]).remaining in {"hits": (2, 3, 4), "rebuild": (4,), "update": (4,)}.get(
+            operation, (4, 5, 6)
+        )
         survivor.update(*policies("20/hour"))
         assert all(survivor.allow_many(range(20)))
         assert [survivor.peek(key).remaining for key in keys[1:]] == [14] * 3
+        clock.advance(86_400)  # A total that no longer matched its entries would show once those have expired.
+        assert [survivor.peek(key).remaining for key in keys] == [20] * 4
+        clock._set(4)
 
 
 def test_kills_while_creating_the_file(tmp_path):

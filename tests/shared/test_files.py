@@ -18,7 +18,7 @@ from fastlimit import (
     StoreError,
     TokenBucket,
 )
-from fastlimit import shared as shared_module
+from fastlimit.shared import files, store
 from tests.helpers import each_kind
 from tests.shared.mounts import mounted
 from tests.shared.processes import NOBODY, fork, join, needs_root, only_file
@@ -65,7 +65,7 @@ def swap_in_another_limiters(path):
         (lambda path: os.truncate(path, 100), "truncated"),
         (lambda path: os.truncate(path, path.stat().st_size - 1), "truncated"),
         (lambda path: path.write_text("someone's notes\n" * 1000), "not a fastlimit table"),
-        (lambda path: overwrite(path, 16, b"\2"), "format is version 2"),
+        (lambda path: overwrite(path, 16, b"\3"), "format is version 3"),
         (lambda path: overwrite(path, 100, b"secrets"), "damaged"),
         (lambda path: overwrite(path, 4096, b"\xff" * 50_000), "damaged"),
         (lambda path: path.chmod(0o666), "mode"),
@@ -138,8 +138,8 @@ def test_counts_survive_a_reboot(tmp_path, monkeypatch, date_step):
     attach(tmp_path, "1/hour").allow()
     path = only_file(tmp_path)
     overwrite(path, 32, struct.pack("<Q", 12345))  # an offset that suits this boot no more
-    monkeypatch.setattr(shared_module, "_boot", lambda: 7)
-    monkeypatch.setattr(shared_module, "now_ns", lambda: time.time_ns() + date_step * 10**9)
+    monkeypatch.setattr(files, "boot", lambda: 7)
+    monkeypatch.setattr(store, "now_ns", lambda: time.time_ns() + date_step * 10**9)
     assert attach(tmp_path, "1/hour").hit().retry_after == pytest.approx(3600 - max(date_step, 0), abs=10)
 
 

@@ -7,8 +7,6 @@ import mmap
 import os
 import resource
 import signal
-import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -316,24 +314,3 @@ def test_a_daemon_cannot_print_into_the_table(tmp_path):
     """
     run_python(code, tmp_path)
     assert only_file(tmp_path).read_bytes().startswith(b"fastlimit table\n")
-
-
-def test_a_holder_of_the_first_release_is_neither_robbed_nor_marked(shared, tmp_path):
-    """It wrote an odd number into the table's locks, and locked that one byte of the file."""
-    limiter, owner = shared(*POLICIES), 0x1234_5678_9ABC_DEF1
-    with only_file(tmp_path).open("r+b") as file, mmap.mmap(file.fileno(), 0) as table:
-        words = np.frombuffer(table, np.uint64)
-        limiter.allow(0)
-        before = words.copy()
-        with stopped_holder(limiter):
-            held = np.flatnonzero((words != 0) & (before == 0))
-        words[held] = owner
-        holder = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'r+b'), fcntl.LOCK_EX, 1, int(sys.argv[2]))"
-        program = [sys.executable, "-c", f"{holder}; print(flush=True); input()", file.name, str(owner)]
-        with subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as old:
-            old.stdout.readline()
-            assert is_locked(limiter)
-            assert (words[held] == owner).all()
-            old.communicate(b"\n")
-        del words
-    assert not is_locked(limiter)

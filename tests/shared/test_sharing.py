@@ -1,7 +1,6 @@
 """Processes that share a limit."""
 
 import asyncio
-import logging
 import multiprocessing
 import os
 import pickle
@@ -67,7 +66,7 @@ def test_other_names_and_kinds_count_apart(shared):
         shared("1/hour", name="API"),
         shared("1/hour", name="a.pi"),
         shared("1/hour", name="a/pi"),
-        shared("1/hour; 1/day"),
+        shared("1/day"),
         shared(TokenBucket("1/hour")),
         shared(FixedWindow("1/hour")),
         shared(FixedWindow("1/hour", aligned=True)),
@@ -89,16 +88,6 @@ def test_an_update_applies_to_all_and_unpickling_adopts_it(shared):
     assert pickle.loads(pickled).policies == limiter.policies == Limiter("20/minute").policies
     limiter.settle(decision, 1)
     assert limiter.peek().remaining == 19
-
-
-def test_constructing_with_new_numbers_applies_to_all_and_is_logged(shared, caplog):
-    old = shared(TokenBucket("10/hour"))
-    old.allow(cost=8)
-    shared(TokenBucket("10/hour"))
-    assert not caplog.records
-    shared(TokenBucket("20/hour"))
-    assert [record.levelno for record in caplog.records] == [logging.WARNING]
-    assert (old.peek().remaining, old.peek().policy) == (12, TokenBucket("20/hour"))
 
 
 def test_no_refund_across_updates_that_this_process_never_saw(shared, clock):

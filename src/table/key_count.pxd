@@ -1,0 +1,41 @@
+"""Counting a limiter's keys, which takes a look at every slot."""
+
+from libc.stdint cimport uint64_t
+
+from algorithms cimport dispatch
+from algorithms.rules cimport Rule, Slot
+from table cimport file_format, locks, sizing
+from table.locks cimport Caller
+from table.shards cimport Shard, Table, find, lock_of, shard_at, size_of, slot_at
+
+
+cdef inline bint count(Table* table, const Rule* rules, uint64_t* keys, uint64_t* size, Caller* caller) noexcept nogil:
+    cdef uint64_t index, slot
+    cdef Shard shard
+    keys[0], size[0] = 0, file_format.header_bytes(&table.shape)
+    for index in range(table.shape.shards):
+        if not locks.lock_shard(table, index, caller):
+            return False
+        shard = shard_at(table, index)
+        size[0] += size_of(table, &shard)
+        for slot in range(shard.capacity):
+            keys[0] += is_first_in_use(table, rules, &shard, slot_at(&shard, slot))
+        locks.release(lock_of(table, index))
+    return True
+
+
+cdef inline bint is_first_in_use(const Table* table, const Rule* rules, const Shard* shard, Slot* slot) noexcept nogil:
+    """Whether this is the first of its key's slots, in the order of the policies, that is not blank."""
+    cdef uint64_t earlier, policy = sizing.policy_of(table, rules, slot)
+    cdef Slot* other
+    if policy == table.policy_count or rules[policy].is_global or not in_use(&rules[policy], shard, slot):
+        return False
+    for earlier in range(policy):
+        other = find(shard, slot.fingerprint >> 8 << 8, &rules[earlier])
+        if other and in_use(&rules[earlier], shard, other):
+            return False
+    return True
+
+
+cdef inline bint in_use(const Rule* rule, const Shard* shard, const Slot* slot) noexcept nogil:
+    return dispatch.idle_at(rule.algorithm, slot, <char*>shard.region) != 0

@@ -1,0 +1,85 @@
+"""Limiters of one name with different policies, as in a rolling deploy. Numbers are the caller's, and counts the key's."""
+
+import pickle
+
+import pytest
+
+from fastlimit import FixedWindow, Limiter, ManualClock, SharedStore, StoreError, TokenBucket
+from tests.helpers import each_kind
+from tests.shared.processes import fork, join
+
+
+@pytest.fixture
+def build(shared, clock):
+    return lambda *policies: shared(*policies, clock=clock)
+
+
+@pytest.mark.parametrize("new", ["15/day; 100/second", "100/second; 15/day", "14/day; 2/minute"])
+def test_counts_survive_adding_removing_and_reordering(build, new):
+    assert build("15/day; 20/minute").allow(cost=15)
+    assert not build(new).allow()
+    assert not build("15/day").allow()
+
+
+@each_kind()
+def test_each_limiter_decides_by_its_own_numbers_on_the_same_counts(build, kind):
+    small, large = build(kind("5/minute")), build(kind("1000/minute"))
+    assert sum(small.allow_many([""] * 10)) == 5
+    assert sum(large.allow_many([""] * 2000)) == 995
+    assert (small.allow(), small.policies) == (False, (kind("5/minute"),))
+
+
+def test_a_bucket_carries_tokens_between_rates_and_never_time(build, clock):
+    slow, fast, admitted = build(TokenBucket("1/s", burst=10)), build(TokenBucket("100/s", burst=10)), 0
+    for _ in range(1000):
+        admitted += sum(slow.allow() + fast.allow() for _ in range(10))
+        clock.advance(0.01)
+    assert 500 < admitted <= 10 + 101 * 10
+
+
+def test_a_refusals_wait_holds_at_the_callers_rate(build, clock):
+    slow, fast = build(TokenBucket("1/minute", burst=1)), build(TokenBucket("60/minute", burst=1))
+    slow.allow()
+    assert fast.peek().retry_after == 1
+    assert slow.peek().retry_after == 60
+    clock.advance(fast.hit().retry_after)
+    assert fast.allow()
+
+
+def test_another_period_starts_its_own_count_and_leaves_the_old_one(build, clock):
+    old, new = build("100/hour"), build("2/minute")
+    assert [sum(limiter.allow_many([""] * 200)) for limiter in (old, new, old, new)] == [100, 2, 0, 0]
+    clock.advance(60)
+    assert (old.allow(), new.allow()) == (False, True)
+
+
+def test_an_update_reaches_running_limiters_but_not_later_ones(build):
+    first, second, pickled = build("10/hour"), build("5/hour", FixedWindow("99/day")), pickle.dumps(build("7/hour"))
+    first.allow(cost=8)
+    join(fork(lambda: first.update("10/hour")))
+    later = build("20/hour")
+    assert [each.peek().remaining for each in (first, second, pickle.loads(pickled), later)] == [2, 2, 2, 12]
+    assert pickle.loads(pickle.dumps(later)).policies == later.policies
+
+
+def test_a_limiter_that_is_built_with_an_updates_period_finds_its_counts(build):
+    running = build("10/minute")
+    running.allow(cost=8)
+    running.update("10/hour")
+    assert build("10/hour").peek().remaining == 2
+
+
+def test_records_of_policies_that_are_gone_are_reused(tmp_path):
+    clock = ManualClock()
+
+    def build(rate):
+        return Limiter(rate, name="api", store=SharedStore(tmp_path, max_bytes=2**13), clock=clock)
+
+    owing, idle = build("1/year"), build("1/day")
+    assert owing.allow()
+    for period in range(1, 100):
+        assert build(f"1/{period}s").allow()
+        clock.advance(100)
+    assert [owing.allow(), idle.allow(), idle.allow(), build("1/day").allow()] == [False, True, False, False]
+    with pytest.raises(StoreError, match="16 policies"):
+        all(build(f"1/{period}s").allow() for period in range(1, 100))
