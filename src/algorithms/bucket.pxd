@@ -29,7 +29,7 @@ cdef inline bint before(State a, State b) noexcept nogil:
     return a.time < b.time + (a.amount < b.amount)
 
 
-cdef inline State plus(const Rule* rule, State a, State b) noexcept nogil:
+cdef inline State __fastcall plus(const Rule* rule, State a, State b) noexcept nogil:
     cdef bint carry = a.amount + b.amount >= rule.count
     return State(a.time + b.time + carry, a.amount + b.amount - (rule.count if carry else 0))
 
@@ -42,18 +42,18 @@ cdef inline State minus(const Rule* rule, State a, State b) noexcept nogil:
     return State(a.time - b.time - borrow, a.amount - b.amount + (rule.count if borrow else 0))
 
 
-cdef inline State debt(State state, uint64_t now) noexcept nogil:
+cdef inline State __fastcall debt(State state, uint64_t now) noexcept nogil:
     return State(state.time - now, state.amount) if state.time >= now else State(0, 0)
 
 
-cdef inline State owing(const Rule* rule, State owed, uint64_t now) noexcept nogil:
+cdef inline State __fastcall owing(const Rule* rule, State owed, uint64_t now) noexcept nogil:
     """The inverse of `debt`, saturating."""
     if unlikely(owed.time >= rule.max_debt):
         return State(now + rule.max_debt, 0)
     return State(now + owed.time, owed.amount)
 
 
-cdef inline uint64_t idle_at(State state) noexcept nogil:
+cdef inline uint64_t __fastcall idle_at(State state) noexcept nogil:
     return state.time + (state.amount != 0)
 
 

@@ -31,11 +31,11 @@ cdef struct View:  # one key's state under one policy, while its shard's lock is
     bint new_entry  # whether that hit starts an entry
 
 
-cdef inline bint is_counter(uint64_t algorithm) noexcept nogil:
+cdef inline bint __fastcall is_counter(uint64_t algorithm) noexcept nogil:
     return algorithm != LOG
 
 
-cdef inline bint is_bucket(uint64_t algorithm) noexcept nogil:
+cdef inline bint __fastcall is_bucket(uint64_t algorithm) noexcept nogil:
     return algorithm < WINDOW
 
 
@@ -80,7 +80,7 @@ cdef inline uint64_t reset_after(const Rule* rule, State state, uint64_t now) no
     return window.reset_after(rule, state, now)
 
 
-cdef inline uint64_t delay(const Rule* rule, State state, uint64_t now) noexcept nogil:
+cdef inline uint64_t __fastcall delay(const Rule* rule, State state, uint64_t now) noexcept nogil:
     return saturating_sub(bucket.idle_at(state), now) if rule.algorithm == LEAKY_BUCKET else 0
 
 
@@ -103,12 +103,21 @@ cdef inline void convert_receipt(const Rule* old, const Rule* new, Receipt* rece
         receipt.after, receipt.refunded = State(0, 0), Tokens(0, 0)
 
 
+# The commonest hit on a log, which needs no View
+
+cdef inline uint64_t __fastcall plain_expiry(const Rule* rule, const Slot* slot, uint64_t now, uint64_t cost) noexcept nogil:
+    return log.plain_expiry(rule, slot, now) if slot and cost == 1 and not is_counter(rule.algorithm) else 0
+
+
+cdef inline void __fastcall append(Slot* slot, char* region, uint64_t until) noexcept nogil:
+    log.append(slot, region, until)
+
+
 # Any algorithm, on a key that is being decided
 
 cdef inline void __fastcall look(
-    View* view, const Rule* rule, Slot* slot, char* region, uint64_t now, uint64_t cost, bint exact
+    View* view, const Rule* rule, Slot* slot, char* region, uint64_t now
 ) noexcept nogil:
-    """Unless it is `exact`, the view serves only to decide and charge that cost."""
     view.rule, view.slot, view.region, view.now, view.state = rule, slot, region, now, State(0, 0)
     view.log, view.until, view.new_entry = Log(NULL, 0, 0, 0, 0, 0, 0, 0, 0, 0), 0, False
     if is_counter(rule.algorithm):
@@ -119,8 +128,7 @@ cdef inline void __fastcall look(
         return
     if slot:
         view.log = log.read(slot, region)
-        if exact or unlikely(not log.fits_anyway(rule, &view.log, now, cost)):
-            log.expire(&view.log, now)
+        log.expire(&view.log, now)
     view.until = log.next_expiry(rule, &view.log, now)
     view.new_entry = log.starts_entry(rule, &view.log, view.until)
 

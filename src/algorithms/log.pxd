@@ -44,15 +44,15 @@ cdef struct Log:  # a slot's, unpacked
     uint64_t cost  # of the newest entry, less the extras at the ring's end; at least 1 unless the log is empty
 
 
-cdef inline uint64_t extra(uint64_t cost) noexcept nogil:
+cdef inline uint64_t __fastcall extra(uint64_t cost) noexcept nogil:
     return 3ULL << 62 | cost
 
 
-cdef inline bint is_extra(uint64_t word) noexcept nogil:
+cdef inline bint __fastcall is_extra(uint64_t word) noexcept nogil:
     return word >= extra(0)
 
 
-cdef inline uint64_t bits(uint64_t word, int start, int stop) noexcept nogil:
+cdef inline uint64_t __fastcall bits(uint64_t word, int start, int stop) noexcept nogil:
     return (word >> start) % (1ULL << (stop - start))
 
 
@@ -73,7 +73,7 @@ cdef inline Pair __fastcall cell_of(const Log* log) noexcept nogil:
     return Pair(shape, (log.cost & MAX_SLOT_COST) << TOTAL_BITS | log.total)
 
 
-cdef inline uint64_t capacity(uint64_t order) noexcept nogil:
+cdef inline uint64_t __fastcall capacity(uint64_t order) noexcept nogil:
     return block_bytes(order) // 8
 
 
@@ -104,7 +104,7 @@ cdef inline void __fastcall drop_ring(Log* log) noexcept nogil:
     log.cost = log.total
 
 
-cdef inline uint64_t idle_at(const Log* log) noexcept nogil:
+cdef inline uint64_t __fastcall idle_at(const Log* log) noexcept nogil:
     return log.expiry if log.total else 0
 
 
@@ -127,14 +127,27 @@ cdef inline void __fastcall expire(Log* log, uint64_t now) noexcept nogil:
     log.head, log.length = (log.head + passed) % (1 << MAX_ORDER), log.length - passed
 
 
-cdef inline bint __fastcall fits_anyway(const Rule* rule, const Log* log, uint64_t now, uint64_t cost) noexcept nogil:
-    """Whether the cost is admitted and stored in the same way whatever has expired."""
-    return (
-        now < log.expiry
-        and log.total + cost <= rule.limit
-        and log.length + 1 + unlikely((log.cost | cost) > 1) * (MOST_WORDS - 1) <= capacity(log.order)
-        and log.entries + 1 < EXACT_ENTRIES
-    )
+cdef inline uint64_t __fastcall plain_expiry(const Rule* rule, const Slot* slot, uint64_t now) noexcept nogil:
+    """The expiry of a hit of cost 1 that `append` can take, whatever has expired; otherwise 0."""
+    cdef Log log = read(slot, NULL)
+    if unlikely(log.expiry <= now or log.total - 1 >= rule.limit - 1 or not rule.limit):
+        return 0
+    cdef uint64_t until = next_expiry(rule, &log, now)
+    if until == log.expiry:
+        return until if log.cost < MAX_SLOT_COST else 0
+    return until if log.cost == 1 and log.length < capacity(log.order) and log.entries + 1 < EXACT_ENTRIES else 0
+
+
+cdef inline void __fastcall append(Slot* slot, char* region, uint64_t until) noexcept nogil:
+    """What `charge` would do, on the packed cell."""
+    cdef Log log = read(slot, region)
+    cdef Pair cell = slot.cell
+    if until == log.expiry:
+        store(&slot.cell.high, cell.high + (1ULL << TOTAL_BITS | 1))
+        return
+    word_at(&log, log.length)[0] = log.expiry
+    store(&slot.word, until)
+    store_pair(&slot.cell, Pair(cell.low + (1ULL << LENGTH_SHIFT | 1ULL << ENTRIES_SHIFT), cell.high + 1))
 
 
 cdef inline uint64_t __fastcall wait(const Rule* rule, const Log* log, uint64_t now, uint64_t cost) noexcept nogil:
@@ -157,7 +170,7 @@ cdef inline uint64_t __fastcall next_expiry(const Rule* rule, const Log* log, ui
     cdef uint64_t newest = idle_at(log)
     if rule.segments and rule.since + rule.period <= newest and now + rule.period < newest + rule.step.time:
         return newest  # The hit is still in that segment, which saves three divisions.
-    return max(expiry(rule, now), newest)
+    return max(expiry(rule, now) if unlikely(rule.segments) else now + rule.period, newest)
 
 
 cdef inline bint __fastcall starts_entry(const Rule* rule, const Log* log, uint64_t until) noexcept nogil:

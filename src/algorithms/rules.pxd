@@ -63,16 +63,16 @@ cdef struct Rule:  # All fields are words, so that a rule can be copied with ato
     uint64_t updates  # of the record
 
 
-cdef inline State unpack(Pair cell) noexcept nogil:
+cdef inline State __fastcall unpack(Pair cell) noexcept nogil:
     return State(cell.low, cell.high & MAX_AMOUNT)
 
 
-cdef inline Pair frozen(State state) noexcept nogil:
+cdef inline Pair __fastcall frozen(State state) noexcept nogil:
     """A cell that only the holder of its shard's lock may use."""
     return Pair(state.time, state.amount)
 
 
-cdef inline uint64_t live_bits(const Rule* rule, uint64_t generation) noexcept nogil:
+cdef inline uint64_t __fastcall live_bits(const Rule* rule, uint64_t generation) noexcept nogil:
     """What lies above the amount in a cell that lock-free callers may use. No other word in a region begins so.
 
     The tag ties the cell to one key and one set of numbers, so that a stalled compare-and-swap cannot land on
@@ -81,11 +81,11 @@ cdef inline uint64_t live_bits(const Rule* rule, uint64_t generation) noexcept n
     return 2 * TAGS | (generation * 1296111 + rule.salt) % TAGS
 
 
-cdef inline uint64_t* block_at(char* region, uint64_t line) noexcept nogil:
+cdef inline uint64_t* __fastcall block_at(char* region, uint64_t line) noexcept nogil:
     return <uint64_t*>(region + line * 64)
 
 
-cdef inline uint64_t block_bytes(uint64_t order) noexcept nogil:
+cdef inline uint64_t __fastcall block_bytes(uint64_t order) noexcept nogil:
     """Order 0 stands for no block."""
     return 8ULL << order if order else 0
 

@@ -19,7 +19,7 @@ cdef struct Pair:  # 16-byte aligned wherever it is shared
     uint64_t high
 
 
-cdef inline Pair load_pair(const Pair* at) noexcept nogil:
+cdef inline Pair __fastcall load_pair(const Pair* at) noexcept nogil:
     """A `low` that was read between two sightings of the same `high`."""
     cdef Pair seen
     while True:
@@ -29,11 +29,11 @@ cdef inline Pair load_pair(const Pair* at) noexcept nogil:
             return seen
 
 
-cdef inline bint compare_and_swap_pair(Pair* at, Pair seen, Pair value) noexcept nogil:
+cdef inline bint __fastcall compare_and_swap_pair(Pair* at, Pair seen, Pair value) noexcept nogil:
     return compare_and_swap128(at, seen.low, seen.high, value.low, value.high)
 
 
-cdef inline void store_pair(Pair* at, Pair value) noexcept nogil:
+cdef inline void __fastcall store_pair(Pair* at, Pair value) noexcept nogil:
     """Both halves in one instruction, so that not even a kill can part them. A reader with no lock may see only one."""
     store128(at, value.low, value.high)
 

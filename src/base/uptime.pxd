@@ -48,7 +48,7 @@ cdef inline uint64_t __fastcall read(bint fenced) noexcept nogil:
     return interpolate(anchor, elapsed)
 
 
-cdef inline uint64_t interpolate(Pair anchor, uint64_t elapsed) noexcept nogil:
+cdef inline uint64_t __fastcall interpolate(Pair anchor, uint64_t elapsed) noexcept nogil:
     return anchor.low + (elapsed * load(&ticker().slope) >> 32)
 
 

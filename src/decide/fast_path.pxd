@@ -6,14 +6,14 @@ from algorithms cimport dispatch
 from algorithms.dispatch cimport View
 from algorithms.rules cimport AMOUNT_BITS, Rule, Slot, State, live_bits, unpack
 from base cimport uptime
-from base.arithmetic cimport saturating_sub
+from base.arithmetic cimport NEVER, saturating_sub
 from base.atomics cimport Pair, add_to, compare_and_swap_pair, load, load_pair, order_loads, unlikely
-from decide cimport locked_path
-from decide.locked_keys cimport MAX_KEYS
+from decide cimport locked_keys, locked_path
+from decide.locked_keys cimport LockedKeys
 from decide.outcomes cimport ALLOWED, REFUSED, UNDECIDED, Outcome, Request, Verdict
 from table cimport file_format, sweep
 from table.file_format cimport GLOBAL_FINGERPRINT, MAX_POLICIES
-from table.shards cimport Shard, Table, is_current, prefetch_home, probe, read_clock, rules_of, shard_at
+from table.shards cimport Shard, Table, find, is_current, prefetch_home, probe, read_clock, rules_of, shard_at
 
 
 cdef struct Lookup:
@@ -31,21 +31,81 @@ cdef inline Verdict __fastcall decide_counter(
     Table* table, Lookup lookup, Request request, Outcome* outcome
 ) noexcept nogil:
     cdef Verdict verdict = lock_free(table, lookup, request, outcome)
-    return several(table, request, outcome) if unlikely(verdict == UNDECIDED) else verdict
+    return decide_one(table, request, outcome) if unlikely(verdict == UNDECIDED) else verdict
 
 
 cdef inline Verdict __fastcall try_lock(Table* table, Request request, Outcome* outcome) noexcept nogil:
-    cdef View views[1]
+    """Each of these is compiled for its own number of policies."""
+    if outcome or table.policy_count > 2 or table.key_count > 1:
+        return decide_one(table, request, outcome) if table.policy_count == 1 else decide_any(table, request, outcome)
     if table.policy_count == 1:
-        return locked_path.run(table, request, outcome, views, NULL, 1, 1)
-    return several(table, request, outcome)
+        return allow_one(table, request.fingerprint, request.costs, request.reading)
+    return allow_two(table, request.fingerprint, request.costs, request.reading)
 
 
-cdef inline Verdict several(Table* table, Request request, Outcome* outcome) noexcept nogil:
+cdef inline Verdict allow_one(
+    Table* table, uint64_t fingerprint, const uint64_t* costs, uint64_t reading
+) noexcept nogil:
+    return allow_under_lock(table, fingerprint, costs, reading, 1)
+
+
+cdef inline Verdict allow_two(
+    Table* table, uint64_t fingerprint, const uint64_t* costs, uint64_t reading
+) noexcept nogil:
+    return allow_under_lock(table, fingerprint, costs, reading, 2)
+
+
+cdef inline Verdict __fastcall allow_under_lock(
+    Table* table, uint64_t fingerprint, const uint64_t* costs, uint64_t reading, uint64_t policies
+) noexcept nogil:
+    cdef LockedKeys locked, copy
+    cdef Slot* slots[2]
+    cdef uint64_t expiries[2]
+    cdef uint64_t policy
+    cdef Request request
+    if unlikely(not locked_keys.enter(table, &locked, fingerprint, reading, NULL, 1)):
+        return UNDECIDED
+    for policy in range(policies):
+        slots[policy] = find(&locked.shards[0], locked.keys[0], &locked.rules[policy])
+        expiries[policy] = dispatch.plain_expiry(&locked.rules[policy], slots[policy], locked.now, costs[policy])
+        if not expiries[policy]:
+            # The copy is what goes to memory, so that `locked` can stay in registers.
+            copy.shards[0], copy.keys[0] = locked.shards[0], locked.keys[0]
+            copy.rules, copy.version, copy.now = locked.rules, locked.version, locked.now
+            request = Request(fingerprint, costs, True, NEVER, reading)
+            return judge_one(table, &copy, &request, NULL) if policies == 1 else judge_any(table, &copy, &request, NULL)
+    for policy in range(policies):
+        dispatch.append(slots[policy], <char*>locked.shards[0].region, expiries[policy])
+    locked_keys.leave(table, &locked, NULL, 1)
+    return ALLOWED
+
+
+cdef inline Verdict decide_one(Table* table, Request request, Outcome* outcome) noexcept nogil:
+    cdef LockedKeys locked
+    if not locked_keys.enter(table, &locked, request.fingerprint, request.reading, NULL, 1):
+        return UNDECIDED
+    return judge_one(table, &locked, &request, outcome)
+
+
+cdef inline Verdict decide_any(Table* table, Request request, Outcome* outcome) noexcept nogil:
+    cdef LockedKeys locked
+    if not locked_keys.enter(table, &locked, request.fingerprint, request.reading, NULL, table.key_count):
+        return UNDECIDED
+    return judge_any(table, &locked, &request, outcome)
+
+
+cdef inline Verdict judge_one(
+    Table* table, LockedKeys* locked, const Request* request, Outcome* outcome
+) noexcept nogil:
+    cdef View views[1]
+    return locked_path.judge(table, locked, request, outcome, views, NULL, 1, 1)
+
+
+cdef inline Verdict judge_any(
+    Table* table, LockedKeys* locked, const Request* request, Outcome* outcome
+) noexcept nogil:
     cdef View views[MAX_POLICIES]
-    if table.key_count == 1:
-        return locked_path.run(table, request, outcome, views, NULL, table.policy_count, 1)
-    return locked_path.run(table, request, outcome, views, NULL, table.policy_count, MAX_KEYS)
+    return locked_path.judge(table, locked, request, outcome, views, NULL, table.policy_count, table.key_count)
 
 
 cdef inline Lookup __fastcall locate(const Table* table, uint64_t fingerprint) noexcept nogil:

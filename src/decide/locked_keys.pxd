@@ -100,15 +100,13 @@ cdef inline void __fastcall unlock(Table* table, const LockedKeys* locked, uint6
 
 
 cdef inline void __fastcall leave(Table* table, const LockedKeys* locked, View* views, uint64_t keys) noexcept nogil:
-    if table.lock_free and views[0].slot:
+    if views and table.lock_free and views[0].slot:
         counter.thaw(views[0].rule, views[0].slot, locked.shards[0].generation)
     unlock(table, locked, keys)
     sweep.if_due(table, locked.now)
 
 
-cdef inline void __fastcall look(
-    const LockedKeys* locked, View* views, const uint64_t* costs, bint exact, uint64_t policies, uint64_t keys
-) noexcept nogil:
+cdef inline void __fastcall look(const LockedKeys* locked, View* views, uint64_t policies, uint64_t keys) noexcept nogil:
     cdef uint64_t policy, key
     cdef const Rule* rule
     cdef Slot* slot
@@ -116,7 +114,7 @@ cdef inline void __fastcall look(
         rule = &locked.rules[policy]
         key = key_of(rule, keys)
         slot = find(&locked.shards[key], locked.keys[key], rule)
-        dispatch.look(&views[policy], rule, slot, <char*>locked.shards[key].region, locked.now, costs[policy], exact)
+        dispatch.look(&views[policy], rule, slot, <char*>locked.shards[key].region, locked.now)
 
 
 cdef inline uint64_t __fastcall missing_slots(
@@ -226,5 +224,5 @@ cdef inline Status make_room(
 cdef inline void look_again(const Table* table, const LockedKeys* locked, View* view) noexcept nogil:
     cdef uint64_t key = key_of(view.rule, table.key_count), until = view.until
     cdef Slot* slot = find(&locked.shards[key], locked.keys[key], view.rule)
-    dispatch.look(view, view.rule, slot, <char*>locked.shards[key].region, locked.now, 0, True)
+    dispatch.look(view, view.rule, slot, <char*>locked.shards[key].region, locked.now)
     dispatch.aim(view, until)

@@ -4,7 +4,7 @@ from libc.stdint cimport uint64_t
 
 from algorithms cimport dispatch
 from algorithms.dispatch cimport View
-from algorithms.rules cimport Rule
+from algorithms.rules cimport Rule, block_bytes
 from base cimport uptime
 from base.arithmetic cimport NEVER, SECOND, saturating_sub
 from base.atomics cimport unlikely
@@ -15,24 +15,25 @@ from table cimport rebuild
 from table.file_format cimport MAX_POLICIES, Region
 from table.locks cimport Caller
 from table.rebuild cimport DONE, FAILED, FULL, Status
-from table.shards cimport Table
+from table.shards cimport Shard, Table, take_block
 
 
 cdef inline Verdict decide(Table* table, Request request, Outcome* outcome, Caller* caller) noexcept nogil:
-    cdef View views[MAX_POLICIES]
-    return run(table, request, outcome, views, caller, table.policy_count, table.key_count)
-
-
-cdef inline Verdict __fastcall run(
-    Table* table, Request request, Outcome* outcome, View* views, Caller* caller, uint64_t policies, uint64_t keys
-) noexcept nogil:
-    """Check every policy, and then charge every policy. With no `caller`, anything slow leaves it UNDECIDED."""
     cdef LockedKeys locked
+    cdef View views[MAX_POLICIES]
+    if not locked_keys.enter(table, &locked, request.fingerprint, request.reading, caller, table.key_count):
+        return UNDECIDED
+    return judge(table, &locked, &request, outcome, views, caller, table.policy_count, table.key_count)
+
+
+cdef inline Verdict __fastcall judge(
+    Table* table, LockedKeys* locked, const Request* request, Outcome* outcome, View* views, Caller* caller,
+    uint64_t policies, uint64_t keys,
+) noexcept nogil:
+    """Check every policy, charge every policy, and unlock. With no `caller`, anything slow leaves it UNDECIDED."""
     cdef uint64_t policy, wait, longest = 0, blocker = 0, delay = 0
     cdef Status room = DONE
-    if not locked_keys.enter(table, &locked, request.fingerprint, request.reading, caller, keys):
-        return UNDECIDED
-    locked_keys.look(&locked, views, request.costs, outcome != NULL, policies, keys)
+    locked_keys.look(locked, views, policies, keys)
     for policy in range(policies):
         wait = dispatch.wait(&views[policy], request.costs[policy], request.max_delay)
         if wait > longest:
@@ -47,8 +48,8 @@ cdef inline Verdict __fastcall run(
             if request.costs[policy] and dispatch.is_foreign(&views[policy]):  # The wait holds at this caller's rate.
                 dispatch.save_counter(&views[policy], views[policy].state)
     elif caller:
-        room = reserve(table, &locked, views, request, caller)
-    elif unlikely(not is_ready(&locked, views, request, policies, keys)):
+        room = reserve(table, locked, views, request, caller)
+    elif unlikely(not is_ready(table, locked, views, request, policies, keys)):
         room = FAILED
 
     cdef bint allowed = not longest and (room == DONE or (room == FULL and table.admit_when_full))
@@ -62,12 +63,12 @@ cdef inline Verdict __fastcall run(
             describe_one(outcome, views, blocker, allowed, policies)
         else:
             describe_full(outcome, views, locked.shards[0].region)
-    locked_keys.leave(table, &locked, views, keys)
+    locked_keys.leave(table, locked, views, keys)
     return ALLOWED if allowed else UNDECIDED if room == FAILED else REFUSED
 
 
 cdef inline bint __fastcall needs_care(
-    const Rule* blocker, const View* views, Request request, uint64_t wait, uint64_t policies
+    const Rule* blocker, const View* views, const Request* request, uint64_t wait, uint64_t policies
 ) noexcept nogil:
     """A counter that was written at a later time than a quick reading can refuse what fits."""
     cdef uint64_t policy
@@ -78,15 +79,16 @@ cdef inline bint __fastcall needs_care(
 
 
 cdef inline bint __fastcall is_ready(
-    const LockedKeys* locked, View* views, Request request, uint64_t policies, uint64_t keys
+    const Table* table, const LockedKeys* locked, View* views, const Request* request, uint64_t policies, uint64_t keys
 ) noexcept nogil:
-    """Whether the costs can be charged with no new block or region. A new key gets its slots."""
+    """Whether the costs can be charged with no new region. A new key gets its slots, and a log its block."""
     cdef uint64_t policy, missing
     cdef bint is_known = True
     for policy in range(policies):
         is_known &= views[policy].slot != NULL
-        if unlikely(dispatch.must_grow(&views[policy], request.costs[policy])):
-            return False
+        if unlikely(dispatch.must_grow(&views[policy], request.costs[policy])) and request.consume:
+            if not grow(table, &locked.shards[locked_keys.key_of(views[policy].rule, keys)], &views[policy]):
+                return False
     if is_known:
         return True
     missing = locked_keys.missing_slots(views, request.costs, 0, policies, keys)
@@ -97,8 +99,16 @@ cdef inline bint __fastcall is_ready(
     return True
 
 
+cdef inline bint grow(const Table* table, const Shard* shard, View* view) noexcept nogil:
+    cdef uint64_t order = dispatch.grown_order(view)
+    if not rebuild.has_spare_heap(table, shard, block_bytes(order)):
+        return False
+    dispatch.grow(view, take_block(shard.region, order))
+    return True
+
+
 cdef inline Status reserve(
-    Table* table, LockedKeys* locked, View* views, Request request, Caller* caller
+    Table* table, LockedKeys* locked, View* views, const Request* request, Caller* caller
 ) noexcept nogil:
     cdef Status room = locked_keys.reserve_slots(table, locked, views, request.costs, request.consume, caller)
     if request.consume and (room == DONE or (room == FULL and table.admit_when_full)):

@@ -67,11 +67,11 @@ cdef inline uint64_t of_longer(const Secrets* secrets, const uint8_t* data, size
     return finish(secrets, total, 255ULL << 56 | size)
 
 
-cdef inline void add_block(Pair* digest, const uint64_t* keys, const uint8_t* block) noexcept nogil:
+cdef inline void __fastcall add_block(Pair* digest, const uint64_t* keys, const uint8_t* block) noexcept nogil:
     add(digest, Pair(read64(block) + keys[0], 0), read64(block + 8) + keys[1])
 
 
-cdef inline void add(Pair* total, Pair factor, uint64_t word) noexcept nogil:
+cdef inline void __fastcall add(Pair* total, Pair factor, uint64_t word) noexcept nogil:
     add_product(&total.low, &total.high, factor.low, factor.high, word)
 
 
@@ -80,7 +80,7 @@ cdef inline uint64_t __fastcall finish(const Secrets* secrets, Pair total, uint6
     return stir(stir(total.high ^ total.high >> 32) + secrets.stirring) or 1
 
 
-cdef inline uint64_t stir(uint64_t bits) noexcept nogil:
+cdef inline uint64_t __fastcall stir(uint64_t bits) noexcept nogil:
     bits *= 0x9E3779B97F4A7C15ULL  # 2**64 over the golden ratio
     return bits ^ bits >> 32
 

@@ -4,7 +4,7 @@ from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 
-cdef inline uint64_t read64(const uint8_t* at) noexcept nogil:
+cdef inline uint64_t __fastcall read64(const uint8_t* at) noexcept nogil:
     cdef uint64_t word
     memcpy(&word, at, 8)
     return word
@@ -16,7 +16,7 @@ cdef inline uint64_t read32(const uint8_t* at) noexcept nogil:
     return word
 
 
-cdef inline uint64_t tail(const uint8_t* data, size_t size) noexcept nogil:
+cdef inline uint64_t __fastcall tail(const uint8_t* data, size_t size) noexcept nogil:
     """The last `size % 8` bytes, by overlapping reads that stay inside the data."""
     if size >= 8:
         return read64(data + size - 8) >> 8 >> (56 - size % 8 * 8)

@@ -159,15 +159,15 @@ cdef inline uint64_t heap_start(uint64_t capacity) noexcept nogil:
     return round_up(sizeof(Region) + capacity * sizeof(Slot), CACHE_LINE)
 
 
-cdef inline uint64_t shard_index(uint64_t fingerprint, uint64_t shards) noexcept nogil:
+cdef inline uint64_t __fastcall shard_index(uint64_t fingerprint, uint64_t shards) noexcept nogil:
     return <uint32_t>fingerprint * shards >> 32
 
 
-cdef inline uint64_t stored_key(uint64_t fingerprint, uint64_t shards) noexcept nogil:
+cdef inline uint64_t __fastcall stored_key(uint64_t fingerprint, uint64_t shards) noexcept nogil:
     """What the shard's index does not tell, which leaves the low byte free for a policy's id."""
     return fingerprint >> 32 << 32 | <uint32_t>(<uint32_t>fingerprint * shards) >> 8 << 8
 
 
-cdef inline uint64_t home(uint64_t key, uint64_t capacity) noexcept nogil:
+cdef inline uint64_t __fastcall home(uint64_t key, uint64_t capacity) noexcept nogil:
     """Where a probe starts. A key's slots lie together, and a rebuild writes its new region front to back."""
     return (key >> 32) * capacity >> 32

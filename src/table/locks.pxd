@@ -57,7 +57,7 @@ cdef inline uint64_t handed_over() noexcept nogil:
     return 1ULL << OWNER_BITS
 
 
-cdef inline uint64_t identity(Table* table) noexcept nogil:
+cdef inline uint64_t __fastcall identity(Table* table) noexcept nogil:
     """0 if this process cannot show other processes that it lives."""
     if unlikely(load(&table.enrolled) != system.forks + 1) and enrol(table) != 0:
         return 0
@@ -110,7 +110,7 @@ cdef inline bint finish_change(const Table* table, uint64_t index) noexcept nogi
     return True
 
 
-cdef inline void release(uint64_t* lock) noexcept nogil:
+cdef inline void __fastcall release(uint64_t* lock) noexcept nogil:
     # A mark that is made between the load and the store is lost, and its waiter makes it again.
     store(lock, handed_over() if unlikely(load(lock) & STARVING) else 0)
 

@@ -47,10 +47,15 @@ cdef inline bint __fastcall has_spare_slots(const Shard* shard, uint64_t slots) 
     return shard.region.slots + slots + shard.capacity // 1024 <= shard.region.max_slots
 
 
+cdef inline bint has_spare_heap(const Table* table, const Shard* shard, uint64_t more) noexcept nogil:
+    """The same goes for the last of its heap."""
+    cdef uint64_t size = size_of(table, shard)
+    return shard.region.heap_top + more + (size - file_format.heap_start(shard.capacity)) // 16 <= size
+
+
 cdef inline void get_ready(Table* table, const Shard* shard, Need more) noexcept nogil:
-    cdef uint64_t size = size_of(table, shard), heap = size - file_format.heap_start(shard.capacity)
-    cdef bint is_short = size - shard.region.heap_top < heap // 16 if more.heap else not has_spare_slots(shard, 1)
-    if is_short and size >= MIN_PREFAULTED and not shard.region.lacks:
+    cdef bint is_short = not (has_spare_heap(table, shard, more.heap) if more.heap else has_spare_slots(shard, more.slots))
+    if is_short and size_of(table, shard) >= MIN_PREFAULTED and not shard.region.lacks:
         if locks.acquire_if_free(table, &table.header.arena_lock):
             arena.prefault(table, saturating_sub(shard.size_class, 2 if more.heap else 1))
             locks.release(&table.header.arena_lock)

@@ -65,15 +65,15 @@ cdef inline uint64_t __fastcall read_clock(const Table* table, bint fenced) noex
     return uptime.read(fenced) + table.epoch
 
 
-cdef inline const Rule* rules_of(const Table* table, uint64_t known) noexcept nogil:
+cdef inline const Rule* __fastcall rules_of(const Table* table, uint64_t known) noexcept nogil:
     return table.rules[known & 1]
 
 
-cdef inline bint is_current(const Table* table, uint64_t known) noexcept nogil:
+cdef inline bint __fastcall is_current(const Table* table, uint64_t known) noexcept nogil:
     return load(&table.header.version) == known >> 1
 
 
-cdef inline uint64_t* lock_of(const Table* table, uint64_t index) noexcept nogil:
+cdef inline uint64_t* __fastcall lock_of(const Table* table, uint64_t index) noexcept nogil:
     return &table.locks[index * table.shape.lock_stride]
 
 
@@ -96,11 +96,11 @@ cdef inline uint64_t size_of(const Table* table, const Shard* shard) noexcept no
     return file_format.region_bytes(&table.shape, shard.size_class) if shard.region else 0
 
 
-cdef inline Slot* slot_at(const Shard* shard, uint64_t index) noexcept nogil:
+cdef inline Slot* __fastcall slot_at(const Shard* shard, uint64_t index) noexcept nogil:
     return <Slot*>(<char*>shard.region + sizeof(Region)) + index
 
 
-cdef inline uint64_t algorithm_of(const Table* table, const Slot* slot) noexcept nogil:
+cdef inline uint64_t __fastcall algorithm_of(const Table* table, const Slot* slot) noexcept nogil:
     return table.records[<uint8_t>slot.fingerprint - 1].algorithm
 
 
