@@ -1,7 +1,10 @@
 """The adapters' arguments, and the checks that make a mistake in them fail at start-up."""
 
+import copy
 import inspect
+import sys
 from collections.abc import Awaitable, Callable
+from http import HTTPStatus
 from typing import Any, TypedDict, TypeVar
 
 from fastlimit._core import Decision
@@ -10,6 +13,7 @@ from fastlimit.http.fields import Dialect
 from fastlimit.limiter import Limiter
 
 Value = TypeVar("Value")
+Response = TypeVar("Response", bound=Any)
 PerRequest = Callable[..., Value | Awaitable[Value]]
 Limiters = Limiter | PerRequest[Limiter | None]
 
@@ -42,7 +46,25 @@ def check_inbound_limiter(limiter: Limiter) -> None:
 def as_application(refusal: object) -> object:
     if not callable(refusal):
         raise TypeError(f"on_refused must return a response object or None, not {type(refusal).__name__}")
+    if getattr(refusal, "status_code", None) == HTTPStatus.OK:
+        return never_ok(copy.copy(refusal))  # The application may send the same object as a success.
     return refusal
+
+
+def never_ok(refusal: Response) -> Response:
+    """200 is what a response object has when nobody gave it a status."""
+    if refusal.status_code == HTTPStatus.OK:
+        refusal.status_code = HTTPStatus.TOO_MANY_REQUESTS.value
+    return refusal
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Hints that only a type checker can evaluate stay as strings or ForwardRefs."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def check_callable(name: str, function: Any, *parameters: str, blocking: bool = False) -> None:
@@ -52,7 +74,7 @@ def check_callable(name: str, function: Any, *parameters: str, blocking: bool = 
     if blocking and inspect.iscoroutinefunction(function):
         raise TypeError(f"this adapter cannot await its {name}; write {function!r} with def, not async def")
     try:
-        inspect.signature(function).bind(*parameters)
+        signature_of(function).bind(*parameters)
     except TypeError:
         raise TypeError(f"{name} must be callable as {name}({', '.join(parameters)}), unlike {function!r}") from None
     except ValueError:
