@@ -1,18 +1,17 @@
 """A limit on a FastAPI route or router."""
 
 import inspect
-import sys
+import re
 from functools import partial
 from inspect import Parameter
-from types import UnionType
-from typing import Annotated, Any, Union, Unpack, get_args, get_origin
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, Unpack, get_args, get_origin, get_type_hints
 
 from fastlimit._core import Decision, fields_of
 from fastlimit.asgi import App, problem_app, refuse
-from fastlimit.http.choosing import counts_in_memory, not_kept
 from fastlimit.http.extras import needs
 from fastlimit.http.hits import hits_of, write_fields
-from fastlimit.http.options import Limiters, Options, as_application
+from fastlimit.http.options import Limiters, Options, as_application, signature_of
 from fastlimit.http.request_limit import RequestLimit
 
 with needs("fastapi"):
@@ -22,6 +21,7 @@ with needs("fastapi"):
 __all__ = ["RateLimit"]
 
 _SOLVED = "fastlimit.solved"  # in the scope: the values of the running RateLimit's own dependencies
+_REQUEST_HINT = re.compile(r"\b(Request|WebSocket|HTTPConnection)\b")
 
 
 class RateLimit(params.Depends):
@@ -47,16 +47,12 @@ class RateLimit(params.Depends):
             if dependency := _as_dependency(given.get(name)):
                 parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=Depends(dependency)))
                 given[name] = partial(_solved, name)
-                if name == "limiter":
-                    parameters.append(Parameter("unkept", Parameter.KEYWORD_ONLY, default=Depends(_unkept)))
         self.__signature__ = inspect.Signature(parameters)
         self._limit = RequestLimit(problem_app, as_application, given.pop("limiter"), blocking=False, **given)
 
     async def __call__(self, *, request: HTTPConnection, response: Response, **solved: Any) -> Decision | None:
         limit, hits = self._limit, hits_of(request.scope)
         request.scope[_SOLVED] = solved
-        if counts_in_memory(solved.get("limiter")) and _holders(solved, "limiter") <= _holders(solved, "unkept"):
-            raise not_kept()
         refusal = await limit.check(request, hits)
         if refusal is not None:
             # A dependency can answer only by raising, and add_exception_handler does nothing once the app runs.
@@ -83,47 +79,79 @@ def _solved(name: str, request: HTTPConnection) -> Any:
     return request.scope[_SOLVED][name]
 
 
-async def _unkept() -> object:
-    """FastAPI holds a dependency's value. A limiter with no more holders than this has dies with the request."""
-    return object()
-
-
-def _holders(solved: dict[str, Any], name: str) -> int:
-    return sys.getrefcount(solved[name])
-
-
 def _as_dependency(function: Any) -> Any:
     """None for a constant or a plain callable of the request, which need nothing from FastAPI."""
     if isinstance(function, type) or not callable(function):
         return None
     try:
-        signature = inspect.signature(function, eval_str=True)
-    except (ValueError, NameError):  # a builtin with no signature, or a hint that only a type checker knows
+        signature = signature_of(function)
+    except ValueError:  # a builtin with no signature
         return None
-    parameters = list(signature.parameters.values())
+    free = _free_parameters(function, signature)
+    takes_request = bool(free) and _is_request(free[0])
+    others = free[takes_request:]
+    if takes_request and not any(_is_declared(other) or (_is_required(other) and _is_typed(other)) for other in others):
+        return None
     # FastAPI fills any parameter that it is not told about from the query string, so clients would choose their keys.
-    shown = [parameters.pop(0).replace(annotation=HTTPConnection)] if parameters and _is_request(parameters[0]) else []
-    if shown and not any(_is_declared(other) or (_is_required(other) and _is_typed(other)) for other in parameters):
-        return None
-    for parameter in parameters:
-        typed = _is_typed(parameter)
-        if _is_declared(parameter) or (typed and (_is_required(parameter) or len(signature.parameters) == 1)):
+    shown = free[:takes_request]
+    if shown and not _is_connection(shown[0].annotation):
+        shown[0] = shown[0].replace(annotation=HTTPConnection)
+    for parameter in others:
+        typed, required = _is_typed(parameter), _is_required(parameter)
+        if _is_declared(parameter) or _is_connection(parameter.annotation) or (typed and required):
             shown.append(parameter)
-        elif _is_required(parameter) or (typed and parameter.name not in getattr(function, "keywords", ())):
+        elif typed or required:
             raise TypeError(
                 f"any client could set {parameter.name!r} of {function!r} in the query string. Write Query() if that "
                 "is meant, and otherwise bind it with functools.partial or a closure."
             )
-    if shown == list(signature.parameters.values()):
+    if shown == free and [*map(_is_typed, free)] == [*map(_is_typed, signature.parameters.values())]:
         return function  # itself, so that FastAPI's cache and overrides apply to it
     dependency: Any = partial(function)
-    dependency.__signature__ = signature.replace(parameters=shown)
+    dependency.__signature__ = inspect.Signature(shown)
     return dependency
 
 
+def _free_parameters(function: Any, signature: inspect.Signature) -> list[Parameter]:
+    """Those that no partial has bound to a value, with their hints evaluated."""
+    bound: dict[str, Any] = {}
+    while isinstance(function := inspect.unwrap(function), partial):
+        bound, function = function.keywords | bound, function.func
+    defined = function if inspect.isroutine(function) else function.__call__
+    free = [each for name, each in signature.parameters.items() if name not in bound or _is_mark(bound[name])]
+    return [each.replace(annotation=_hint_of(each, defined, is_first=each is free[0])) for each in free]
+
+
+def _hint_of(parameter: Parameter, function: Any, *, is_first: bool) -> Any:
+    """Each is evaluated alone, so that one which only a type checker knows cannot hide the others."""
+    alone = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    try:
+        return get_type_hints(alone, getattr(function, "__globals__", {}), {}, include_extras=True)["hint"]
+    except (NameError, AttributeError, TypeError) as error:
+        text = str(parameter.annotation)
+        is_request = (
+            is_first and "Annotated" not in text and (parameter.name == "request" or _REQUEST_HINT.search(text))
+        )
+        if isinstance(parameter.default, params.Depends) or any(map(_is_mark, get_args(parameter.annotation))):
+            return parameter.annotation
+        if is_request or _is_mark(parameter.default):
+            return Parameter.empty
+        raise TypeError(
+            f"cannot tell what {parameter.name!r} of {function!r} is, since its hint fails at run time: {error}. "
+            "Make the hint's names global at run time, or give the parameter a default such as Depends(...)."
+        ) from None
+
+
+def _is_mark(value: object) -> bool:
+    return isinstance(value, params.Depends | params.Param | params.Body)
+
+
 def _is_declared(parameter: Parameter) -> bool:
-    marks = parameter.default, *get_args(parameter.annotation)
-    return any(isinstance(mark, params.Depends | params.Param | params.Body) for mark in marks)
+    return any(map(_is_mark, (parameter.default, *get_args(parameter.annotation))))
+
+
+def _is_connection(hint: Any) -> bool:
+    return isinstance(kind := get_origin(hint) or hint, type) and issubclass(kind, HTTPConnection)
 
 
 def _is_typed(parameter: Parameter) -> bool:
@@ -139,9 +167,6 @@ def _is_request(parameter: Parameter) -> bool:
     """Whether its type, if it has one, is one that a request has."""
     hint = parameter.annotation
     kinds = get_args(hint) if get_origin(hint) in (Annotated, Union, UnionType) else (hint,)
-    suits = any(
-        kind in (Parameter.empty, Any, *HTTPConnection.__mro__)
-        or (isinstance(kind, type) and issubclass(kind, HTTPConnection))
-        for kind in (get_origin(kind) or kind for kind in kinds)
-    )
+    general = Parameter.empty, Any, *HTTPConnection.__mro__
+    suits = any(_is_connection(kind) or (get_origin(kind) or kind) in general for kind in kinds)
     return suits and not _is_declared(parameter)

@@ -192,17 +192,84 @@ def test_fastapi_tells_a_request_from_a_body_and_a_path():
     assert budget.peek(7).remaining == 7
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-def test_fastapi_fails_on_a_dependency_that_makes_a_memory_limiter_for_each_request(is_async):
-    def site(make):
-        def plan(name: Annotated[str, Depends(user)]):
-            return make("1/hour")
+def unknown_hint(name: "UserId" = Depends(user)):  # noqa: F821, B008
+    return name
 
-        async def async_plan(name: Annotated[str, Depends(user)]):
-            return make("1/hour")
 
-        return partial(call_asgi, fastapi_app(RateLimit(async_plan if is_async else plan)), headers={"x-user": "ann"})
+def unknown_result(name: "Annotated[str, Depends(user)]") -> "UserId":  # noqa: F821
+    return name
 
-    assert statuses(site(functools.cache(limiter)), 2) == [200, 429]
+
+def unknown_header(x_user: "UserId" = Header()):  # noqa: F821, B008
+    return x_user
+
+
+def unknown_request(connection: "Request", name: Annotated["UserId", Depends(user)]):  # noqa: F821
+    return name if connection.method == "GET" else None
+
+
+@pytest.mark.parametrize("key", [unknown_hint, unknown_result, unknown_header, unknown_request])
+def test_fastapi_solves_a_dependency_with_a_hint_that_only_a_type_checker_knows(key):
+    budget = limiter("5/hour")
+    assert call_asgi(fastapi_app(RateLimit(budget, key=key)), headers={"x-user": "ann"}).status_code == 200
+    assert budget.peek("ann").remaining == 4
+
+
+def test_fastapi_does_not_guess_at_a_parameter():
+    def alias(name: "CurrentUser"): ...  # noqa: F821
+
+    def optional(request, name: "Annotated[UserId, Header()]" = None): ...  # noqa: F821
+
+    for key in (alias, optional):
+        with pytest.raises(TypeError, match="cannot tell what 'name'"):
+            RateLimit(limiter("1/hour"), key=key)
+
+
+def test_fastapi_lets_no_client_set_a_lone_parameter():
+    plans = {"free": limiter("1/hour"), "pro": limiter("9/hour")}
+
+    def plan(name: str = "free"):
+        return plans[name]
+
+    def marked(name: Annotated[str, fastapi.Query()]):
+        return plans[name]
+
+    for choose in (plan, marked):
+        plans["free"].clear()
+        get = partial(call_asgi, fastapi_app(RateLimit(partial(choose, name="free"))))
+        assert statuses(get, 2, "/?name=pro") == [200, 429]
+    with pytest.raises(TypeError, match="any client could set 'name'"):
+        RateLimit(plan)
+
+
+def test_fastapi_caches_and_overrides_a_dependency_that_also_takes_the_request():
+    calls, budget = [], limiter("5/hour")
+
+    def current(request: fastapi.Request, name: Annotated[str, Depends(user)]):
+        calls.append(name)
+        return name
+
+    app = fastapi_app(RateLimit(budget, key=current), Depends(current))
+    call_asgi(app, headers={"x-user": "ann"})
+    app.dependency_overrides[current] = lambda: "tester"
+    call_asgi(app)
+    assert (calls, budget.peek("tester").remaining) == (["ann"], 4)
+
+
+def yielding():
+    yield limiter("1/hour")
+
+
+def from_settings(settings: Annotated[dict, Depends(lambda: {"limiter": limiter("1/hour")})]):
+    return settings["limiter"]
+
+
+@pytest.mark.parametrize("make", [lambda: limiter("1/hour"), yielding, from_settings])
+def test_fastapi_fails_on_a_dependency_that_makes_a_memory_limiter_for_each_request(make):
     with pytest.raises(ValueError, match="never refuse"):
-        statuses(site(limiter), 20)  # The thread of a sync dependency may still hold the first.
+        statuses(partial(call_asgi, fastapi_app(RateLimit(make))), 200)
+
+
+def test_fastapi_takes_a_dependency_that_keeps_its_limiter():
+    kept = functools.cache(lambda: limiter("1/hour"))
+    assert statuses(partial(call_asgi, fastapi_app(RateLimit(kept))), 15) == [200] + [429] * 14
