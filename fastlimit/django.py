@@ -9,14 +9,12 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeVar, Unpack, cast
 
 from fastlimit._core import fields_of
-from fastlimit.http.choosing import checked
 from fastlimit.http.client_ip import ClientIP
 from fastlimit.http.extras import needs
 from fastlimit.http.hits import Hits, hits_of, write_fields
-from fastlimit.http.options import Limiters, Options
+from fastlimit.http.options import Limiters, Options, never_ok
 from fastlimit.http.problems import Problem
 from fastlimit.http.request_limit import RequestLimit
-from fastlimit.http.stacking import check_stacking
 
 with needs("django"):
     from asgiref.sync import async_to_sync, iscoroutinefunction, markcoroutinefunction, sync_to_async
@@ -59,7 +57,7 @@ def rate_limit(limiter: Limiters, **options: Unpack[Options]) -> Callable[[Handl
 
         wrapper = functools.wraps(view)(limited_async if iscoroutinefunction(view) else limited)
         if inspect.isfunction(view) and (ninja := _ninja()):
-            ninja.prepare(wrapper, lambda request, response: _with_fields(hits_of(request), response))
+            ninja.prepare(view, wrapper, lambda request, response: _with_fields(hits_of(request), response))
         return cast("Handler", wrapper)
 
     return decorate
@@ -77,7 +75,6 @@ def _check_view(view: Any) -> None:
             f"{view!r} is an async generator, which cannot return a refusal. "
             "With django-ninja write `@decorate_view(rate_limit(...))`."
         )
-    check_stacking(view)
 
 
 def _ninja() -> Any:
@@ -88,15 +85,17 @@ def _ninja() -> Any:
 def _request_limit(limiter: Limiters, options: Options, *, blocking: bool) -> RequestLimit:
     """Callables are adapted as Django adapts views, so a sync one may use `request.user` before an async view."""
 
-    def adapted(option: Any, wrap: Callable[[Any], Any] = lambda option: option) -> Any:
+    def adapted(option: Any) -> Any:
         if not callable(option) or isinstance(option, ClientIP):
             return option
         if iscoroutinefunction(option) or iscoroutinefunction(type(option).__call__):
-            return async_to_sync(markcoroutinefunction(wrap(functools.partial(option)))) if blocking else option
-        return option if blocking else sync_to_async(wrap(option))
+            # The mark goes on a function of our own, since Python 3.14 ignores it on a partial.
+            function = functools.wraps(option, updated=())(lambda *arguments: option(*arguments))
+            return async_to_sync(markcoroutinefunction(function)) if blocking else option
+        return option if blocking else sync_to_async(option)
 
     keywords = {name: adapted(option) for name, option in options.items()}
-    return RequestLimit(_response, _own_copy, adapted(limiter, checked), blocking=blocking, **keywords)
+    return RequestLimit(_response, _own_copy, adapted(limiter), blocking=blocking, **keywords)
 
 
 def _is_async_class(dispatch: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
@@ -130,8 +129,8 @@ def _own_copy(refusal: object) -> HttpResponseBase:
         raise TypeError(f"on_refused must return an HttpResponse or None, not {type(refusal).__name__}")
     response = object.__new__(type(refusal))  # copy.copy rejects one that has yet to render
     vars(response).update(vars(refusal), headers=ResponseHeaders(refusal.headers), cookies=copy.copy(refusal.cookies))
-    add_never_cache_headers(response)  # Django's cache would store one whose status is 200
-    return response
+    add_never_cache_headers(response)  # so that no cache serves it to other clients
+    return never_ok(response)
 
 
 def _with_fields(hits: Hits, result: Any) -> Any:

@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NoReturn, TypeVar, Unpack, cast
 from weakref import WeakSet
 
@@ -12,10 +13,10 @@ from fastlimit._core import fields_of
 from fastlimit.http.extras import needs
 from fastlimit.http.fields import RETRY_AFTER
 from fastlimit.http.hits import Hits, hits_of, write_fields
-from fastlimit.http.options import Limiters, Options
+from fastlimit.http.options import Limiters, Options, never_ok
 from fastlimit.http.problems import EXCEEDED, UNAVAILABLE, Problem
 from fastlimit.http.request_limit import RequestLimit
-from fastlimit.http.stacking import check_stacking, misplaced
+from fastlimit.http.stacking import check_stacking, misplaced, reaches
 
 with needs("flask"):
     from flask import Blueprint, Flask, Response, after_this_request, current_app, request, request_started
@@ -28,6 +29,7 @@ View = Callable[..., Any]
 Target = TypeVar("Target", bound=View | Blueprint)
 
 _under_a_limit: WeakSet[View] = WeakSet()  # the functions that have `@rate_limit` written above them
+_sound: WeakSet[View] = WeakSet()  # the functions through which no route goes around a limit by mistake
 
 
 def rate_limit(limiter: Limiters, **options: Unpack[Options]) -> Callable[[Target], Target]:
@@ -53,9 +55,6 @@ def rate_limit(limiter: Limiters, **options: Unpack[Options]) -> Callable[[Targe
 
 
 def _limited(limit: RequestLimit, view: View) -> View:
-    if layers := check_stacking(view):
-        _under_a_limit.update(layers)
-        request_started.connect(_check_route)
     is_async = inspect.iscoroutinefunction(view)
 
     @functools.wraps(view)
@@ -63,7 +62,29 @@ def _limited(limit: RequestLimit, view: View) -> View:
         _charge(limit)
         return (current_app.ensure_sync(view) if is_async and not _caller_awaits() else view)(*args, **kwargs)
 
+    if layers := check_stacking(view, _latest_view):
+        _under_a_limit.update(layers)
+        vars(limited)["__wrapped__"] = _twin(layers)
+        request_started.connect(_check_route)
+    _sound.add(limited)
     return limited
+
+
+def _latest_view(value: Any) -> list[View]:
+    if issubclass(type(value), Flask):
+        return list(value.view_functions.values())[-1:]
+    return value.deferred_functions[-1:] if issubclass(type(value), Blueprint) else []
+
+
+def _twin(layers: list[FunctionType]) -> View:
+    """A copy of the stack for `__wrapped__`, so that a route to it is known to be unlimited on purpose."""
+    layer, *under = layers
+    twin = FunctionType(layer.__code__, layer.__globals__, None, layer.__defaults__, layer.__closure__)
+    twin.__kwdefaults__ = layer.__kwdefaults__
+    functools.update_wrapper(twin, layer)
+    twin.__dict__ = vars(layer) | ({"__wrapped__": _twin(under)} if under else {})
+    _sound.add(twin)
+    return twin
 
 
 def _caller_awaits() -> bool:
@@ -75,9 +96,9 @@ def _caller_awaits() -> bool:
 
 
 def _check_route(app: Flask) -> None:
-    """Catches what `check_stacking` cannot see in the source, such as an app's own route decorator."""
+    """Catches the routes whose app or blueprint `check_stacking` cannot see."""
     rule = request.url_rule
-    if rule and inspect.isfunction(view := app.view_functions.get(rule.endpoint)) and view in _under_a_limit:
+    if rule and reaches([app.view_functions.get(rule.endpoint)], _under_a_limit, _sound):
         raise misplaced(rule.endpoint, f"its route {rule.rule!r}")
 
 
@@ -92,15 +113,21 @@ def _charge(limit: RequestLimit) -> None:
     current = cast("LocalProxy[Any]", request)._get_current_object()
     hits = hits_of(current.environ)
     after_this_request(functools.partial(_with_fields, hits))  # which reaches error pages too
-    refusal = limit.check_blocking(current, hits)
+    try:
+        refusal = limit.check_blocking(current, hits)
+    except HTTPException as error:  # from an `abort` in one of the callables
+        if limit in hits and error.response is not None:
+            error.response = _make_response(error.response)
+        _raise_uncached(error)
     if refusal is not None:
         _refuse(refusal, hits)
 
 
 def _make_response(refusal: Any) -> Response:
-    """A body alone would get Flask's 200."""
-    is_body = isinstance(refusal, str | bytes | dict | list)
-    return _copy(current_app.make_response((refusal, EXCEEDED.status) if is_body else refusal))
+    response = current_app.make_response(refusal)
+    response.make_sequence()  # Flask starts to read a raised response, which would use up a stream.
+    names_status = isinstance(refusal, tuple) and isinstance(refusal[1], int | str | bytes)
+    return _copy(response) if names_status else never_ok(_copy(response))
 
 
 def _refuse(refusal: Problem | Response, hits: Hits) -> NoReturn:
@@ -112,23 +139,15 @@ def _refuse(refusal: Problem | Response, hits: Hits) -> NoReturn:
         # Error handlers are for the whole app, so this limit's own response replaces theirs.
         after_this_request(lambda _: _with_fields(hits, response))
     if problem is UNAVAILABLE:
-        raise _Unavailable(problem.detail, response)
+        _raise_uncached(ServiceUnavailable(problem.detail, response))
     wait = fields_of(hits).get(RETRY_AFTER)
-    raise _Exceeded(problem.detail, response, retry_after=None if wait is None else int(wait))
+    _raise_uncached(TooManyRequests(problem.detail, response, retry_after=None if wait is None else int(wait)))
 
 
-class _Uncached(HTTPException):
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle as None, which is a miss. Flask-Caching stores a view's HTTPException and raises it for everyone."""
-        return type(None), ()
-
-
-class _Exceeded(_Uncached, TooManyRequests):
-    pass
-
-
-class _Unavailable(_Uncached, ServiceUnavailable):
-    pass
+def _raise_uncached(error: HTTPException) -> NoReturn:
+    """Flask-Caching stores a view's HTTPException and raises it for everyone. This one pickles as None, a miss."""
+    vars(error)["__reduce_ex__"] = lambda protocol: (type(None), ())
+    raise error
 
 
 def _with_fields(hits: Hits, response: Response) -> Response:

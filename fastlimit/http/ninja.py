@@ -11,8 +11,12 @@ from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
+from ninja import NinjaAPI, Router
 from ninja.decorators import decorate_view
 from ninja.errors import Throttled
+from ninja.operation import Operation
+
+from fastlimit.http.stacking import check_stacking
 
 View = Callable[..., Any]
 Finish = Callable[[Any, Any], Any]  # gives the response to send, from the request and a response
@@ -25,8 +29,11 @@ class _Refused(Throttled):
     pass
 
 
-def prepare(limited: View, finish: Finish) -> None:
+def prepare(view: View, limited: View, finish: Finish) -> None:
     """This has no effect on a view that django-ninja never routes."""
+    check_stacking(view, _views_of)
+    # functools.wraps has copied a routed view's operation, which decorate_view would change in place of the next one.
+    limited.__dict__ = {name: value for name, value in vars(limited).items() if not issubclass(type(value), Operation)}
     if not hasattr(limited, _PREPARED):
         setattr(limited, _PREPARED, True)
         decorate_view(functools.partial(_around_operation, finish))(limited)
@@ -40,6 +47,14 @@ def raise_if_in_operation(request: Any, refusal: Any) -> None:
     if outcome := request.META.get(_OUTCOME):
         outcome.refusal = refusal
         raise _Refused(wait=None)
+
+
+def _views_of(value: Any) -> list[View]:
+    if issubclass(type(value), NinjaAPI):
+        value = value.default_router
+    if issubclass(type(value), Router):
+        return [operation.view_func for path in value.path_operations.values() for operation in path.operations]
+    return [value.view_func] if issubclass(type(value), Operation) else []
 
 
 def _around_operation(finish: Finish, run: View) -> View:

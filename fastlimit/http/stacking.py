@@ -1,28 +1,28 @@
 """Finding a limit that is written above its route's decorator, which has already registered the unlimited function."""
 
-import ast
 import inspect
-import re
 import traceback
-from collections.abc import Callable
-from types import CodeType, FunctionType
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-_ROUTE = re.compile(r".+(?<!mock)\.(route|get|post|put|patch|delete|api_operation)")
 
+def check_stacking(view: Callable[..., Any], views_of: Callable[[Any], Iterable[object]]) -> list[FunctionType]:
+    """Raise if `view` comes from under an `@` line, and a router in sight of its `def` already calls it.
 
-def check_stacking(view: Callable[..., Any]) -> list[FunctionType]:
-    """Raise if the source shows a route under the `@` line that is being applied to `view`.
-
-    Returns the functions under that line. There are none for a plain call, which may limit a copy of a routed view.
+    `views_of(value)` gives the views of a router, and none for any other value. Returns the functions under the line.
+    There are none for a plain call, which may limit a copy of a routed view.
     """
     layers: list[FunctionType] = []
     layer: object = view
     while isinstance(layer, FunctionType):
         layers.append(layer)
-        if line := _line_being_applied(layer.__code__):
-            if route := _route_under(line, layer):
-                raise misplaced(layer.__name__, f"@{route}")
+        if frame := _frame_defining(layer.__code__):
+            in_sight = *frame.f_locals.values(), *frame.f_globals.values(), *vars(view).values()
+            if reaches([routed for value in in_sight for routed in views_of(value)], layers):
+                raise misplaced(layer.__name__, "a route")
             return layers
         layer = getattr(layer, "__wrapped__", None)
     return []
@@ -34,27 +34,34 @@ def misplaced(name: str, route: str) -> RuntimeError:
     )
 
 
-def _line_being_applied(code: CodeType) -> int | None:
-    """The decorator's line, if the `def` statement of this code is still running."""
+def reaches(views: Iterable[object], targets: Container[object], dead_ends: Container[object] = ()) -> bool:
+    """Whether one of the views is a target or wraps one, with or without functools.wraps."""
+    pending, seen = list(views), set()
+    while pending:
+        view = pending.pop()
+        # isinstance would make a lazy object, such as `current_user`, load its value.
+        if type(view) in (FunctionType, partial) and view not in seen:
+            if view in targets:
+                return True
+            seen.add(view)
+            pending += () if view in dead_ends else _held_by(view)
+    return False
+
+
+def _held_by(wrapper: Any) -> Iterator[object]:
+    if isinstance(wrapper, partial):
+        yield from (wrapper.func, *wrapper.args)
+        return
+    yield from wrapper.__defaults__ or ()
+    for cell in wrapper.__closure__ or ():
+        with suppress(ValueError):  # The variable has no value yet.
+            yield cell.cell_contents
+
+
+def _frame_defining(code: CodeType) -> FrameType | None:
+    """The frame that is still running the `def` statement of this code, and so is applying its decorators."""
     last = max(line or 0 for _, _, line in code.co_lines())
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         if code.co_firstlineno <= (line or 0) <= last and code in frame.f_code.co_consts:
-            return line
-    return None
-
-
-def _route_under(line: int, function: FunctionType) -> str | None:
-    if function.__code__.co_name == "<lambda>":
-        return None
-    try:
-        lines, first = inspect.getsourcelines(function.__code__)
-        # The `if` lets a method or a local function parse with its indentation.
-        tree = ast.parse("".join(["if True:\n" if lines[0][0].isspace() else "\n", *lines]))
-    except (OSError, SyntaxError):
-        return None
-    definition = tree.body[0].body[0] if isinstance(tree.body[0], ast.If) else tree.body[0]
-    for decorator in getattr(definition, "decorator_list", ()):
-        is_under = first + decorator.lineno - 2 > line
-        if is_under and isinstance(decorator, ast.Call) and _ROUTE.fullmatch(name := ast.unparse(decorator.func)):
-            return name
+            return frame
     return None

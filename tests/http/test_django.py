@@ -202,11 +202,36 @@ def test_ninja_resolves_postponed_annotations(api, limit):
 
 
 def test_a_limit_above_ninjas_route_fails_at_start_up(api, limit):
-    with pytest.raises(RuntimeError, match=r"above @api\.get"):
+    with pytest.raises(RuntimeError, match="above a route"):
 
         @limit
         @api.get("/")
         def view(request): ...
+
+
+def test_a_limit_above_an_apps_own_ninja_route_fails_at_start_up(api, limit):
+    def wrapping(view):
+        api.get("/wrapped")(lambda request: view(request))
+        return view
+
+    for route in (wrapping, NinjaAPI(urls_namespace="out of sight").get("/")):
+        with pytest.raises(RuntimeError, match="above a route"):
+
+            @limit
+            @route
+            def view(request): ...
+
+
+def test_a_routed_ninja_view_may_have_a_limited_route_too(serve, api, limit):
+    @api.get("/free", response=list[int])
+    def view(request):
+        return [1]
+
+    api.get("/", response=list[int], url_name="limited")(paginate(limit(view)))
+    get = serve([path("", api.urls)])
+    admitted, refused = get(), get()
+    assert (admitted.json()["items"], admitted.headers["x-ratelimit-remaining"]) == ([1], "0")
+    assert (refused.status_code, get("/free").json()) == (429, [1])
 
 
 def test_ninja_streams(api, limit):

@@ -1,9 +1,10 @@
 """The Flask adapter, alone and with the extensions that people stack on it."""
 
 import functools
+import inspect
 import io
-import runpy
 from functools import partial
+from types import SimpleNamespace
 
 import flask
 import flask_login
@@ -47,7 +48,7 @@ def passing(view):
 @pytest.mark.parametrize("in_blueprint", [False, True])
 def test_a_limit_above_a_route_fails_at_start_up(app, limit, in_blueprint):
     routes = flask.Blueprint("part", __name__) if in_blueprint else app
-    with pytest.raises(RuntimeError, match=r"'above' is above @routes\.get"):
+    with pytest.raises(RuntimeError, match="'above' is above a route"):
 
         @limit
         @passing
@@ -65,14 +66,24 @@ def test_a_limit_above_a_route_fails_at_start_up(app, limit, in_blueprint):
         async def between(): ...
 
 
-def test_a_limit_above_a_route_fails_at_import_or_with_no_source_at_its_request(app, get, limit, tmp_path):
-    source = "import os\n\n@limit\n@app.get(url)\ndef view(): ...\n"
-    (module := tmp_path / "views.py").write_text(source, encoding="utf-8")
-    with pytest.raises(RuntimeError, match=r"above @app\.get"):
-        runpy.run_path(str(module), {"app": flask.Flask(__name__), "limit": limit, "url": "/"})
-    exec(source, {"app": app, "limit": limit, "url": "/"})
-    with pytest.raises(RuntimeError, match="above its route '/'"):
-        get()
+def own_route(routes, wrap):
+    def register(view):
+        routes.get("/")(wrap(view))
+        return view
+
+    return register
+
+
+WRAPS = [lambda view: view, passing, lambda view: lambda: view()]
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_a_limit_above_an_apps_own_route_decorator_fails_at_start_up(app, limit, wrap):
+    with pytest.raises(RuntimeError, match="below every route"):
+
+        @limit
+        @own_route(app, wrap)
+        def view(): ...
 
 
 def test_a_limit_below_its_routes_covers_them_all(app, get, limit):
@@ -87,20 +98,47 @@ def test_a_limit_below_its_routes_covers_them_all(app, get, limit):
     assert [get().status_code, get("/old").status_code] == [200, 429]
 
 
-def test_a_limit_above_an_apps_own_route_decorator_fails_that_route_only(app, get, limit):
-    expose = app.get
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_a_limit_above_the_route_of_an_app_out_of_sight_fails_that_route_only(limit, wrap):
+    other = SimpleNamespace(app=flask.Flask(__name__))
+    other.app.testing, get = True, partial(call_wsgi, other.app)
 
     @limit
-    @expose("/")
+    @own_route(other.app, wrap)
     def view(): ...
 
-    app.get("/free")(flask_view)
+    other.app.get("/free")(flask_view)
     with pytest.raises(RuntimeError, match="below every route"):
         get()
     assert statuses(get, 2, "/free") == [200, 200]
 
 
-@pytest.mark.parametrize("use", [lambda view: view, passing, lambda view: lambda: view()])
+def test_a_decorator_that_only_looks_like_a_route_may_be_under_a_limit(app, get, limit):
+    decorators = {"a": passing}
+
+    @app.get("/")
+    @limit
+    @decorators.get("a")
+    def view():
+        return ""
+
+    assert statuses(get, 2) == [200, 429]
+
+
+@pytest.mark.parametrize("unwrap", [lambda view: view.__wrapped__, inspect.unwrap])
+def test_the_function_under_a_limit_may_be_routed_on_purpose(app, get, limit, unwrap):
+    @app.get("/")
+    @limit
+    @passing
+    def view(first="a", *, second="b"):
+        return first + second
+
+    app.add_url_rule("/internal", "internal", passing(unwrap(view)))
+    assert statuses(get, 2) == [200, 429]
+    assert [get("/internal").text for _ in range(2)] == ["ab", "ab"]
+
+
+@pytest.mark.parametrize("use", WRAPS)
 def test_a_function_that_is_limited_elsewhere_stays_unlimited(app, get, limit, use):
     @app.get("/")
     def view():
@@ -215,6 +253,22 @@ def test_a_limits_own_response_wins_over_the_handlers(app, get):
     assert (get().status_code, get().json(), get().headers["x-ratelimit-limit"]) == (420, {"a": 1}, "0")
 
 
+@pytest.mark.parametrize(
+    ("make", "status"),
+    [
+        (lambda: ("no", {"Why": "limit"}), 429),
+        (lambda: iter(["n", "o"]), 429),
+        (lambda: flask.stream_template_string("no"), 429),
+        (lambda: flask.abort(flask.Response("no")), 429),
+        (lambda: ("no", 200), 200),
+        (lambda: (flask.Response("no"), "200 OK", {}), 200),
+    ],
+)
+def test_a_refusal_is_a_success_only_if_that_status_is_named(app, get, make, status):
+    app.get("/")(rate_limit(limiter("0/s"), on_refused=lambda request, decision: make())(flask_view))
+    assert (get().status_code, get().text) == (status, "no")
+
+
 def test_a_store_error_goes_to_the_handler_for_503(app, get, monkeypatch):
     def fail(*arguments):
         raise StoreError("down")
@@ -252,7 +306,7 @@ def test_flask_restx(app, get, limit, place, handled):
     assert (refused.json()["message"] == "ours") is handled
 
 
-@pytest.mark.parametrize("on_refused", [None, lambda request, decision: ("no", 429)])
+@pytest.mark.parametrize("on_refused", [None, lambda *_: ("no", 429), lambda *_: flask.abort(429)])
 @pytest.mark.parametrize("kind", ["cached", "memoize"])
 def test_a_cache_above_the_limit_keeps_no_refusal_and_no_fields(app, get, kind, on_refused):
     cache, budget = Cache(app, config={"CACHE_TYPE": "SimpleCache"}), limiter("1/hour")
