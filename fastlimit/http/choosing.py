@@ -1,52 +1,71 @@
 """The checks on a limiter that a callable chooses for each request."""
 
-import functools
-import weakref
+import gc
+import time
 from collections.abc import Awaitable, Callable
 from types import CoroutineType
 from typing import Any
+from weakref import WeakSet, ref
 
 from fastlimit.http.options import check_inbound_limiter
 from fastlimit.limiter import Limiter
 
-_passed: weakref.WeakSet[Limiter] = weakref.WeakSet()  # so that each limiter is checked once
+_MOST_LOST = 10  # A program may replace its limiters now and then, so one loss proves nothing.
+_COLLECT_AT = (20, 40, 80, 160)  # A cycle may be all that keeps them. A correct program pays four times at most.
 
 
 def checked(choose: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Wrap the user's own callable, since a thread's future around it would keep any limiter alive."""
-
-    @functools.wraps(choose, updated=())
-    def choose_and_check(request: Any) -> Any:
-        return _check(choose(request))
-
-    return choose_and_check
+    check = _Choices().check
+    return lambda request: check(choose(request))
 
 
-def counts_in_memory(limiter: object) -> bool:
-    return isinstance(limiter, Limiter) and limiter._store is not None and not limiter._backend.spans_processes
+def _owner_of_counts(limiter: Limiter) -> object | None:
+    """The object whose collection loses the limiter's counts, or None if they are outside this process."""
+    return None if limiter._store and limiter._store._spans_processes else limiter
 
 
-def not_kept() -> ValueError:
-    return ValueError(
-        "the limiter callable made a new limiter in memory for this request, which would never refuse; "
-        "make limiters once, at start-up, and return one of those"
-    )
+class _Choices:
+    """Notices a callable whose memory limiters die with their requests, whatever holds them until then.
 
+    A limiter is lost if it is gone within its period, by the time that the next new one is chosen. A cache still
+    holds its latest entry then, so its evictions do not count. Threads that race here only miscount by a few.
+    """
 
-def _check(chosen: Any) -> Any:
-    if chosen is None or chosen in _passed:
+    def __init__(self) -> None:
+        self._passed: WeakSet[Limiter] = WeakSet()
+        self._used_once: WeakSet[object] = WeakSet()
+        self._latest: tuple[Callable[[], object], int] = (lambda: None, 0)  # and the end of its period
+        self._lost = self._kept = 0
+
+    def check(self, chosen: Any) -> Any:
+        if chosen is None or chosen in self._passed:
+            return chosen
+        if type(chosen) is CoroutineType:
+            return self._check_later(chosen)
+        check_inbound_limiter(chosen)
+        owner = _owner_of_counts(chosen)
+        if owner is None or owner in self._used_once:
+            self._passed.add(chosen)
+            self._lost = 0
+        else:
+            self._watch(owner, max(policy.rate.period_ns for policy in chosen.policies))
         return chosen
-    if type(chosen) is CoroutineType:
-        return _check_later(chosen)
-    check_inbound_limiter(chosen)
-    if counts_in_memory(chosen):
-        reference = weakref.ref(chosen)
-        del chosen  # A limiter that nothing else holds dies here, as its counts would after the request.
-        if (chosen := reference()) is None:
-            raise not_kept()
-    _passed.add(chosen)
-    return chosen
 
+    async def _check_later(self, choice: Awaitable[Any]) -> Any:
+        return self.check(await choice)
 
-async def _check_later(choice: Awaitable[Any]) -> Any:
-    return _check(await choice)
+    def _watch(self, owner: object, period_ns: int) -> None:
+        now = time.monotonic_ns()
+        (previous, period_end), self._latest = self._latest, (ref(owner), now + period_ns)
+        self._used_once.add(owner)
+        if self._kept in _COLLECT_AT:
+            gc.collect()
+        if previous() is None and now < period_end:
+            self._lost += 1
+        else:
+            self._kept += 1
+        if self._lost >= _MOST_LOST:
+            raise ValueError(
+                "the limiter callable makes a new limiter in memory for each request, which would never refuse; "
+                "make limiters once, at start-up, and return one of those"
+            )

@@ -229,10 +229,10 @@ def test_misuse_fails_at_start_up(site, given, options, error, message):
         site(given, **options)
 
 
-def complaint(get, caplog):
+def complaint(get, caplog, *expected):
     """Some frameworks let a request's exception out, and the rest log it."""
     try:
-        assert get().status_code == 500
+        assert get().status_code in (expected or [500])
     except (TypeError, ValueError) as error:
         return str(error)
     return caplog.text
@@ -251,14 +251,49 @@ def test_a_body_alone_from_on_refused_is_never_a_success(adapter, site, caplog):
         assert "or None, not dict" in complaint(get, caplog)
 
 
-def test_a_memory_limiter_made_for_each_request_fails_at_the_first(adapter, site, caplog):
-    async def make(request):
-        return limiter("1/hour")
+def test_a_response_with_the_default_status_is_still_a_refusal(adapter, site):
+    constant = SITES[adapter][1]("no", 200)
+    refused = site(limiter("0/s"), on_refused=lambda request, decision: constant)()
+    assert (refused.status_code, refused.text, constant.status_code) == (429, "no", 200)
 
-    assert "never refuse" in complaint(site(lambda request: limiter("1/hour")), caplog)
-    if not adapter.startswith(("wsgi", "flask")):
-        caplog.clear()
-        assert "never refuse" in complaint(site(make), caplog)
+
+def held_by(request):
+    holder = request if isinstance(request, dict) else vars(request)
+    return holder.setdefault("limiter", limiter("1/hour"))
+
+
+def in_a_cycle(request):
+    cycle = [limiter("1/hour")]
+    cycle.append(cycle)
+    return cycle[0]
+
+
+async def made_later(request):
+    return limiter("1/hour")
+
+
+@pytest.mark.parametrize("make", [lambda request: limiter("1/hour"), held_by, in_a_cycle, made_later])
+def test_a_memory_limiter_made_for_each_request_fails(adapter, site, make, caplog):
+    if make is made_later and adapter.startswith(("wsgi", "flask")):
+        pytest.skip("nothing can await it")
+    get = site(make)
+    assert any("never refuse" in complaint(get, caplog, 200, 500) for _ in range(200))
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_limiters_may_be_made_for_tenants_who_come_once(site, size):
+    kept, tenants = functools.lru_cache(size)(lambda tenant: limiter("1/hour")), iter([*range(30), 29])
+    assert statuses(site(lambda request: kept(next(tenants))), 31) == [200] * 30 + [429]
+
+
+@pytest.mark.parametrize(("rate", "uses"), [("2/hour", 2), ("1/ms", 1)])
+def test_a_limiter_may_be_dropped_after_reuse_or_after_its_period(rate, uses):
+    kept = functools.cache(limiter)
+    get = SITES["wsgi"][0](lambda request: kept(rate))
+    for _ in range(15):
+        assert statuses(get, uses) == [200] * uses
+        kept.cache_clear()
+        time.sleep(0.002)
 
 
 def test_a_limiter_may_be_made_on_demand_if_its_counts_last(site, shared_store):
