@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from fastapi import APIRouter
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.http.servers import serving
@@ -14,12 +15,15 @@ from tests.http.test_end_to_end import at_once
 from tests.test_docs import ROOT, python_blocks
 
 
+def run(blocks):
+    names = {"__name__": __name__}
+    exec("\n".join(blocks).replace("shared://myapp", "memory://"), names)
+    return SimpleNamespace(**names)
+
+
 @pytest.fixture
 def manual():
-    names = {"__name__": __name__}
-    inbound = [block for block in python_blocks(ROOT / "docs/http.md") if "fastlimit.httpx" not in block]
-    exec("\n".join(inbound).replace("shared://myapp", "memory://"), names)
-    return SimpleNamespace(**names)
+    return run(block for block in python_blocks(ROOT / "docs/http.md") if "fastlimit.httpx" not in block)
 
 
 @pytest.mark.parametrize("name", ["application", "wsgi_application", "app"])
@@ -47,6 +51,30 @@ def test_made_up_tokens_earn_nothing(manual):
 def test_anonymous_django_users_do_not_share_a_key(manual):
     anonymous = SimpleNamespace(pk=None, is_authenticated=False)
     assert manual.user_or_address(SimpleNamespace(user=anonymous, META={"REMOTE_ADDR": OTHER})) == OTHER
+
+
+uses_test_client = pytest.mark.filterwarnings("ignore:Using `httpx` with `starlette.testclient`")
+
+
+@uses_test_client
+def test_health_is_exempt_under_a_root_path():
+    page = run(python_blocks(ROOT / "docs/recipes.md")[:1])
+    client = page.TestClient(page.api, root_path="/v1")
+    assert statuses(client.get, 3, "/v1/health") == [200] * 3
+    assert client.get("/v1/items").status_code == 429
+
+
+@uses_test_client
+def test_the_default_limit_counts_each_route_apart():
+    page = run(python_blocks(ROOT / "docs/migrating.md"))
+    page.templates.cache_clear()  # The page's own check has already sent requests.
+    for name in "ab":
+        router = APIRouter()
+        router.get("/{number}")(lambda number: "")
+        router.post("/{number}")(partial(lambda number: ""))
+        page.api.include_router(router, prefix=f"/{name}")
+    for method, name in [("GET", "a"), ("GET", "b"), ("POST", "a")]:
+        assert [call_asgi(page.api, f"/{name}/{n}", method=method).status_code for n in range(3)] == [200, 200, 429]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs gunicorn and SharedStore")
