@@ -133,9 +133,10 @@ def test_the_function_under_a_limit_may_be_routed_on_purpose(app, get, limit, un
     def view(first="a", *, second="b"):
         return first + second
 
-    app.add_url_rule("/internal", "internal", passing(unwrap(view)))
+    app.add_url_rule("/bare", "bare", unwrap(view))
+    app.add_url_rule("/wrapped", "wrapped", passing(unwrap(view)))
     assert statuses(get, 2) == [200, 429]
-    assert [get("/internal").text for _ in range(2)] == ["ab", "ab"]
+    assert [get(url).text for url in ("/bare", "/wrapped")] == ["ab", "ab"]
 
 
 @pytest.mark.parametrize("use", WRAPS)
