@@ -1,5 +1,8 @@
 """An exact rate limiter with a lock-free compiled core."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 try:
     from fastlimit._core import Decision
 except ModuleNotFoundError as error:
@@ -14,9 +17,19 @@ from fastlimit.limiter import Limiter
 from fastlimit.memory import MemoryStore
 from fastlimit.policies import FixedWindow, LeakyBucket, Policy, SlidingLog, SlidingWindow, TokenBucket
 from fastlimit.rates import Rate
-from fastlimit.redis import RedisStore
-from fastlimit.shared import SharedStore
 from fastlimit.store import Stats
+
+if TYPE_CHECKING:
+    from fastlimit.redis import RedisStore
+    from fastlimit.shared import SharedStore
+else:
+
+    def __getattr__(name: str) -> object:
+        """These stores load when they are first asked for, which keeps `import fastlimit` quick."""
+        if name not in ("RedisStore", "SharedStore"):
+            raise AttributeError(f"module 'fastlimit' has no attribute {name!r}")
+        return getattr(import_module(f"fastlimit.{name.removesuffix('Store').lower()}"), name)
+
 
 __all__ = [
     "Decision",

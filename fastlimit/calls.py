@@ -1,7 +1,5 @@
 """A user's calls on a backend, with their arguments checked. The core has `decide` and `try_hit`."""
 
-from asyncio import CancelledError
-
 from fastlimit._core import FOREVER, Decision, check_costs, claim, issue, key_bytes, unclaim
 from fastlimit.arguments import Cost, Key
 from fastlimit.backend import Backend
@@ -31,7 +29,7 @@ async def settle_async(backend: Backend, decision: Decision, cost: Cost) -> bool
     if costs := claim(backend, decision, cost):
         try:
             await backend.settle_async(decision, costs)
-        except (StoreError, CancelledError):
+        except BaseException:  # The store failed or the task was cancelled.
             unclaim(decision)
             raise
     return bool(costs)

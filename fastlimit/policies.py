@@ -1,6 +1,5 @@
 """The five policies: immutable values that say what a key may spend."""
 
-import hashlib
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from fractions import Fraction
@@ -171,7 +170,9 @@ def gather(given: tuple[Policy | str, ...]) -> tuple[Policy, ...]:
 
 
 def identity(name: str, policies: tuple[Policy, ...]) -> bytes:
-    """A digest that two limiters have in common exactly if they are to share state. Stored names depend on it."""
+    """The digest by which format 1 knew a limiter, in the name of its file and of its keys on Redis."""
+    import hashlib  # It is slow to load, and a limiter in memory never needs it.
+
     kinds = ",".join(policy._kind() for policy in policies)
     return hashlib.sha256(f"{kinds}:{name}".encode("utf-8", "surrogatepass")).digest()
 

@@ -1,7 +1,5 @@
 """The backend of MemoryStore and SharedStore, which passes calls on to a compiled table."""
 
-import asyncio
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple, TypeVar
@@ -32,6 +30,8 @@ class Hooks(NamedTuple):
 
 
 def _warn(problem: str) -> None:
+    import logging
+
     logging.getLogger("fastlimit").warning(
         "%s; raise max_bytes. This is logged once: stats().overflowed counts on.", problem
     )
@@ -75,7 +75,7 @@ class TableBackend(Backend):
 
     async def allow_many_async(self, batch: Batch) -> None:
         while await _retry(partial(self.table.allow_many, batch, 0)) and batch.done < len(batch.answers):
-            await asyncio.sleep(0)
+            await _sleep(0)
 
     def settle(self, decision: Decision, costs: Costs) -> None:
         self.table.settle(decision, costs, FOREVER)
@@ -107,5 +107,11 @@ async def _retry(attempt: Callable[[], Result | None], block_ns: int = FOREVER) 
     while (result := attempt()) is None or result is False:
         if (waited := now_ns() - start) >= block_ns:
             raise LockTimeout
-        await asyncio.sleep(min(max(waited // 4, _SHORTEST_NAP_NS), _LONGEST_NAP_NS) / SECOND)
+        await _sleep(min(max(waited // 4, _SHORTEST_NAP_NS), _LONGEST_NAP_NS))
     return result
+
+
+async def _sleep(ns: int) -> None:
+    import asyncio  # It is slow to load, and many programs never need it.
+
+    await asyncio.sleep(ns / SECOND)

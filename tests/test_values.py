@@ -23,7 +23,7 @@ from fastlimit import (
     SlidingWindow,
     TokenBucket,
 )
-from tests.helpers import KINDS, each_kind
+from tests.helpers import KINDS, each_kind, run_python
 
 DAY = 86_400
 
@@ -233,3 +233,8 @@ def test_a_decision_can_outlive_very_many_updates():
         limiter.update(SlidingLog(Rate(6 + count, 3600)))
     limiter.settle(held, 0)
     assert limiter.peek().reset_after == 0
+
+
+def test_a_limiter_in_memory_loads_nothing_that_it_does_not_need():
+    loaded = run_python("import sys, fastlimit; fastlimit.Limiter('1/ms').acquire(); print(*sys.modules)").split()
+    assert not {"asyncio", "ssl", "logging", "hashlib", "fastlimit.redis", "fastlimit.shared"} & set(loaded)

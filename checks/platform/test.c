@@ -59,7 +59,7 @@ static void *race(void *unused) {
             high = fl_load(&pair[1]);
             low = fl_load(&pair[0]);
         } while (!fl_swap128(pair, low, high, low + 1, high + 3));
-        fl_increment(&incremented);
+        fl_add(&incremented, 1);
         while (!fl_swap(&lock, 0, 1)) {
             fl_relax();
             fl_yield();

@@ -1,10 +1,24 @@
 """A thread or a task that can sleep and be woken from any thread. A wake-up that comes early is kept."""
 
-import asyncio
+from __future__ import annotations
+
+import sys
 import threading
 from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import asyncio
 
 _LOOP_TICK = 0.001  # uvloop does not sleep at all for less than half of this
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    """asyncio is slow to load, and no loop runs in a program that has not loaded it."""
+    with suppress(KeyError, AttributeError, RuntimeError):
+        loop: asyncio.AbstractEventLoop = sys.modules["asyncio"].get_running_loop()
+        return loop
+    return None
 
 
 class Waiter:
@@ -22,7 +36,7 @@ class ThreadWaiter(Waiter):
     __slots__ = ("_asleep",)
 
     def __init__(self, key: bytes) -> None:
-        self.key, self.loop, self.blocks = key, None, asyncio._get_running_loop()
+        self.key, self.loop, self.blocks = key, None, _running_loop()
         self._asleep = threading.Lock()
         self._asleep.acquire()
 
@@ -40,13 +54,15 @@ class TaskWaiter(Waiter):
     loop: asyncio.AbstractEventLoop
 
     def __init__(self, key: bytes) -> None:
-        self.key, self.loop, self.blocks = key, asyncio.get_running_loop(), None
+        if (loop := _running_loop()) is None:
+            raise RuntimeError("no running event loop")
+        self.key, self.loop, self.blocks = key, loop, None
         self._future: asyncio.Future[None] | None = None
         self._woken = False
 
     def wake(self) -> None:
         self._woken = True
-        if asyncio._get_running_loop() is self.loop:
+        if _running_loop() is self.loop:
             self._resume()
         else:
             with suppress(RuntimeError):  # the loop is closed

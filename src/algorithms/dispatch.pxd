@@ -105,7 +105,9 @@ cdef inline void convert_receipt(const Rule* old, const Rule* new, Receipt* rece
 
 # The commonest hit on a log, which needs no View
 
-cdef inline uint64_t __fastcall plain_expiry(const Rule* rule, const Slot* slot, uint64_t now, uint64_t cost) noexcept nogil:
+cdef inline uint64_t __fastcall plain_expiry(
+    const Rule* rule, const Slot* slot, uint64_t now, uint64_t cost
+) noexcept nogil:
     return log.plain_expiry(rule, slot, now) if slot and cost == 1 and not is_counter(rule.algorithm) else 0
 
 

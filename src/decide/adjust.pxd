@@ -45,7 +45,9 @@ cdef inline Status settle(Table* table, AdmittedHit hit, const uint64_t* costs, 
     cdef View views[MAX_POLICIES]
     if not enter(table, &locked, views, hit.fingerprint, caller):
         return FAILED
-    cdef Status status = correct(table, &locked, views, hit, costs, caller) if locked.version == hit.version else OUTDATED
+    cdef Status status = OUTDATED
+    if locked.version == hit.version:
+        status = correct(table, &locked, views, hit, costs, caller)
     locked_keys.leave(table, &locked, views, table.key_count)
     return status
 

@@ -6,7 +6,7 @@ from algorithms cimport dispatch
 from algorithms.dispatch cimport View
 from algorithms.rules cimport AMOUNT_BITS, Rule, Slot, State, live_bits, unpack
 from base cimport uptime
-from base.arithmetic cimport NEVER, saturating_sub
+from base.arithmetic cimport MAX_AMOUNT, NEVER, saturating_sub
 from base.atomics cimport Pair, add_to, compare_and_swap_pair, load, load_pair, order_loads, unlikely
 from decide cimport locked_keys, locked_path
 from decide.locked_keys cimport LockedKeys
@@ -128,7 +128,7 @@ cdef inline Verdict __fastcall lock_free(Table* table, Lookup lookup, Request re
         return UNDECIDED
     cdef uint64_t known = load(&table.known)
     cdef const Rule* rule = rules_of(table, known)
-    cdef uint64_t live = live_bits(rule, lookup.generation), cost = request.costs[0], wait
+    cdef uint64_t live = live_bits(rule, lookup.generation) << AMOUNT_BITS, cost = request.costs[0], wait
     cdef Pair seen = load_pair(&slot.cell)
     cdef uint64_t now = request.reading or read_clock(table, False)
     cdef bint fenced = False, is_ours
@@ -140,7 +140,7 @@ cdef inline Verdict __fastcall lock_free(Table* table, Lookup lookup, Request re
             outcome.policy, outcome.wait, outcome.version = 0, wait, known >> 1
             outcome.delay = 0 if wait else dispatch.delay(rule, unpack(seen), now)
             dispatch.write_receipt(&outcome.receipts[0], rule, after, now, cost)
-        is_ours = seen.high >> AMOUNT_BITS == live and load(&slot.word) == rule.word and now >= rule.since
+        is_ours = seen.high & ~MAX_AMOUNT == live and load(&slot.word) == rule.word and now >= rule.since
         is_ours &= <uint8_t>load(&slot.fingerprint) == rule.id
         # Only now, after the clock and the rule were read, does the version show that they belong with the state.
         order_loads()
@@ -151,7 +151,7 @@ cdef inline Verdict __fastcall lock_free(Table* table, Lookup lookup, Request re
                 break
         elif not request.consume or not cost:
             break
-        elif unlikely(not compare_and_swap_pair(&slot.cell, seen, Pair(after.time, live << AMOUNT_BITS | after.amount))):
+        elif unlikely(not compare_and_swap_pair(&slot.cell, seen, Pair(after.time, live | after.amount))):
             add_to(&table.header.collisions, 1)
             seen = load_pair(&slot.cell)
         else:

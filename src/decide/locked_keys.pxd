@@ -106,7 +106,9 @@ cdef inline void __fastcall leave(Table* table, const LockedKeys* locked, View* 
     sweep.if_due(table, locked.now)
 
 
-cdef inline void __fastcall look(const LockedKeys* locked, View* views, uint64_t policies, uint64_t keys) noexcept nogil:
+cdef inline void __fastcall look(
+    const LockedKeys* locked, View* views, uint64_t policies, uint64_t keys
+) noexcept nogil:
     cdef uint64_t policy, key
     cdef const Rule* rule
     cdef Slot* slot

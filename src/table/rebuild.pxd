@@ -54,8 +54,8 @@ cdef inline bint has_spare_heap(const Table* table, const Shard* shard, uint64_t
 
 
 cdef inline void get_ready(Table* table, const Shard* shard, Need more) noexcept nogil:
-    cdef bint is_short = not (has_spare_heap(table, shard, more.heap) if more.heap else has_spare_slots(shard, more.slots))
-    if is_short and size_of(table, shard) >= MIN_PREFAULTED and not shard.region.lacks:
+    cdef bint has_spare = has_spare_heap(table, shard, more.heap) if more.heap else has_spare_slots(shard, more.slots)
+    if not has_spare and size_of(table, shard) >= MIN_PREFAULTED and not shard.region.lacks:
         if locks.acquire_if_free(table, &table.header.arena_lock):
             arena.prefault(table, saturating_sub(shard.size_class, 2 if more.heap else 1))
             locks.release(&table.header.arena_lock)
@@ -152,7 +152,7 @@ cdef inline uint64_t copy_slots(
         dispatch.freeze(algorithm, source)
         is_idle = dispatch.idle_at(algorithm, source, <char*>old.region) <= sieve.cutoff
         if unlikely(is_idle):
-            # Another limiter may have charged the key with no lock since the survey, which then did not count this slot.
+            # Another limiter may have charged the key with no lock since the survey, which did not count this.
             if not idle_slots or not sizing.is_wanted(table, old, source, sieve):
                 continue
             idle_slots -= 1

@@ -15,7 +15,7 @@ from table.shards cimport Shard, Table, algorithm_of, find, slot_at
 cdef enum:
     SAMPLE_KEYS = 32  # The first of this many keys to go idle marks about the time when that fraction of all has.
     FIRST_REGION = 256  # bytes, in private memory, so that a limiter with one key stays small
-    SPARSE_SLOTS = 512  # At most this many spare slots keep cores that decide for different keys off each other's lines.
+    SPARSE_SLOTS = 512  # At most this many spare slots keep cores that use different keys off each other's lines.
     ANY_CLASS = 64
     SLACK = 16  # A rebuild that is short of room frees this fraction of the region for slots, and as much for blocks.
 

@@ -95,9 +95,8 @@ cdef inline void stage(Table* table, const Rule* rule, const Rule* new, uint64_t
     cdef Numbers* numbers = &record.numbers[updates % 2]
     store(&numbers.version, version)  # This comes first, so that they are not in force until they are whole.
     order_loads()
-    numbers[0] = Numbers(
-        version, updates, NEVER, new[policy].count, new[policy].period, new[policy].limit, records.ordinal_of(new, policy)
-    )
+    cdef uint64_t ordinal = records.ordinal_of(new, policy)
+    numbers[0] = Numbers(version, updates, NEVER, new[policy].count, new[policy].period, new[policy].limit, ordinal)
     record.mixed = False
 
 
@@ -146,7 +145,8 @@ cdef inline void catch_up(Table* table, const Shard* shard, uint64_t version) no
         if numbers.version != version or not numbers.updates:
             continue
         if new.id != <uint8_t>slot.fingerprint:
-            new.id, new.algorithm, new.segments, new.updates = <uint8_t>slot.fingerprint, record.algorithm, record.segments, 0
+            new.id, new.updates = <uint8_t>slot.fingerprint, 0
+            new.algorithm, new.segments = record.algorithm, record.segments
             records.follow(&new, numbers)
             since = max(since, new.since)
         dispatch.convert(&new, record.numbers[~numbers.updates & 1].period, slot, <char*>shard.region)

@@ -76,7 +76,8 @@ cdef class TableBase:
     cdef int set_shape(self, uint64_t max_bytes, uint64_t records) except -1:
         cdef Table* table = &self.table
         table.shape = file_format.shape_of(max_bytes, records, table.parallel)
-        if records < table.policy_count or table.shape.share < sizeof(Region) + sizing.slot_bytes(table.policy_count + 1):
+        cdef uint64_t one_key = sizeof(Region) + sizing.slot_bytes(table.policy_count + 1)
+        if records < table.policy_count or table.shape.share < one_key:
             raise ValueError(f"max_bytes={max_bytes} is too small for a key with {table.policy_count} policies")
         return 0
 

@@ -1,4 +1,4 @@
-"""Limiters of one name with different policies, as in a rolling deploy. Numbers are the caller's, and counts the key's."""
+"""Limiters of one name with different policies, as in a rolling deploy."""
 
 import pickle
 

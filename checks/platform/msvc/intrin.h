@@ -12,7 +12,7 @@
 #define _mm_pause() ((void)0)
 #define __yield() ((void)0)
 
-#define _InterlockedIncrement64(at) __sync_add_and_fetch(at, 1)
+#define _InterlockedExchangeAdd64(at, value) __sync_fetch_and_add(at, value)
 #define _InterlockedCompareExchange64(at, value, seen) __sync_val_compare_and_swap(at, seen, value)
 
 #define JOINED(high, low) ((unsigned __int128)(high) << 64 | (uint64_t)(low))
