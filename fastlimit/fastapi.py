@@ -58,7 +58,8 @@ class RateLimit(params.Depends):
             # A dependency can answer only by raising, and add_exception_handler does nothing once the app runs.
             handlers, _ = request.scope.get("starlette.exception_handlers", ({}, {}))
             handlers[_Refused] = _send_refusal
-            raise _Refused(refusal, 429 if limit in hits else 503, fields_of(hits))
+            is_exceeded = limit in hits and hits[limit].decision.reason != "store_full"
+            raise _Refused(refusal, 429 if is_exceeded else 503, fields_of(hits))
         write_fields(hits, response.headers)
         return hits[limit].decision if limit in hits else None
 

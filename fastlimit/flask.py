@@ -14,7 +14,7 @@ from fastlimit.http.extras import needs
 from fastlimit.http.fields import RETRY_AFTER
 from fastlimit.http.hits import Hits, hits_of, write_fields
 from fastlimit.http.options import Limiters, Options, never_ok
-from fastlimit.http.problems import EXCEEDED, UNAVAILABLE, Problem
+from fastlimit.http.problems import EXCEEDED, Problem
 from fastlimit.http.request_limit import RequestLimit
 from fastlimit.http.stacking import check_stacking, misplaced, reaches
 
@@ -138,10 +138,9 @@ def _refuse(refusal: Problem | Response, hits: Hits) -> NoReturn:
         problem, response = EXCEEDED, refusal
         # Error handlers are for the whole app, so this limit's own response replaces theirs.
         after_this_request(lambda _: _with_fields(hits, response))
-    if problem is UNAVAILABLE:
-        _raise_uncached(ServiceUnavailable(problem.detail, response))
+    error = TooManyRequests if problem.status == TooManyRequests.code else ServiceUnavailable
     wait = fields_of(hits).get(RETRY_AFTER)
-    _raise_uncached(TooManyRequests(problem.detail, response, retry_after=None if wait is None else int(wait)))
+    _raise_uncached(error(problem.detail, response, retry_after=None if wait is None else int(wait)))
 
 
 def _raise_uncached(error: HTTPException) -> NoReturn:

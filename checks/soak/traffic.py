@@ -20,7 +20,9 @@ def policy_lists(count):
 class Traffic:
     def __init__(self, new_store):
         self.new_store, self.numbers, self.rounds = new_store, itertools.count(step=BATCH), 0
-        self.limiters = [Limiter(*policies, name="kept", store=new_store()) for policies in policy_lists(2)]
+        kinds = enumerate(policy_lists(2))
+        self.limiters = [Limiter(*policies, name=f"kept {kind}", store=new_store()) for kind, policies in kinds]
+        self.long = Limiter("2000/200ms", name="long", store=new_store())  # Its log outgrows the bound, and merges.
         self.threads, self.runner = ThreadPoolExecutor(1), asyncio.Runner()
 
     def close(self):
@@ -36,6 +38,8 @@ class Traffic:
         in_thread = self.threads.submit(use, kept, next(self.numbers))
         self.runner.run(use_async(kept, next(self.numbers)))
         in_thread.result()
+        self.long.allow_many([turn // 20] * BATCH)
+        self.long.settle(self.long.hit(turn // 20, 5), 1)
 
         dropped = Limiter(*policy_lists(2)[kind], name="dropped", store=self.new_store())
         use(dropped, next(self.numbers))

@@ -20,4 +20,5 @@ def _problem(status: HTTPStatus, detail: str) -> Problem:
 
 EXCEEDED = _problem(HTTPStatus.TOO_MANY_REQUESTS, "The rate limit is exceeded. Retry-After gives the seconds to wait.")
 NEVER_FITS = _problem(HTTPStatus.TOO_MANY_REQUESTS, "This request costs more than the rate limit ever allows.")
+STORE_FULL = _problem(HTTPStatus.SERVICE_UNAVAILABLE, "There is no room to count another client just now.")
 UNAVAILABLE = _problem(HTTPStatus.SERVICE_UNAVAILABLE, "The rate limit could not be checked.")

@@ -16,7 +16,7 @@ from fastlimit.http.choosing import checked
 from fastlimit.http.client_ip import ClientIP
 from fastlimit.http.fields import DIALECTS, Dialect, retry_after
 from fastlimit.http.options import Limiters, check_callable, check_inbound_limiter
-from fastlimit.http.problems import EXCEEDED, NEVER_FITS, UNAVAILABLE, Problem
+from fastlimit.http.problems import EXCEEDED, NEVER_FITS, STORE_FULL, UNAVAILABLE, Problem
 from fastlimit.limiter import Limiter
 from fastlimit.waiting.sleeps import sleeps_through
 from fastlimit.waiting.waiters import TaskWaiter, ThreadWaiter
@@ -70,6 +70,8 @@ class RequestLimit(RequestLimitBase):
         return self._respond(UNAVAILABLE) if self._enforce else None
 
     async def _refuse(self, request: Any, decision: Decision) -> Any:
+        if decision.reason == "store_full":  # The client did nothing wrong, and on_refused would say that it had.
+            return self._respond(STORE_FULL) if self._enforce else None
         response: Any = self._on_refused(request, decision) if self._on_refused else None
         if type(response) is CoroutineType:
             response = await response

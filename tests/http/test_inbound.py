@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from fastlimit import FixedWindow, LeakyBucket, Limiter, ManualClock, StoreError, TokenBucket
+from fastlimit import FixedWindow, LeakyBucket, Limiter, ManualClock, MemoryStore, StoreError, TokenBucket
 from fastlimit.http import ClientIP
 from fastlimit.reference import ReferenceStore
 from tests.http.sites import SITES, limiter, statuses
@@ -171,6 +171,14 @@ def test_a_store_that_cannot_answer(site, enforce, status, monkeypatch, caplog):
     assert response.status_code == status
     assert "secret" not in response.text
     assert "the secret reason" in caplog.text
+
+
+@pytest.mark.parametrize(("enforce", "status"), [(True, 503), (False, 200)])
+def test_a_full_store_does_not_blame_the_client(site, enforce, status):
+    full, heard = Limiter("5/hour", store=MemoryStore(max_bytes=2**16)), []
+    full.allow_many(range(100_000))
+    response = site(full, enforce=enforce, on_refused=lambda request, decision: heard.append(decision))()
+    assert (response.status_code, "retry-after" in response.headers, heard) == (status, enforce, [])
 
 
 def test_a_leaky_buckets_delay_is_waited_out(site):
