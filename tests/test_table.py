@@ -295,6 +295,26 @@ def test_a_refusal_for_room_names_a_wait_that_holds(make_table, clock, rates):
     assert limiter.hit(newcomer).reason == "policy"
 
 
+def test_an_idle_global_budget_is_not_taken_for_room(make_table, clock):
+    limiter = make_table("10/hour", TokenBucket("1000000000/s", per_key=False), max_bytes=SMALL)
+    flood(limiter)
+    clock.advance(10)
+    assert {limiter.hit(-key).retry_after for key in range(1, 200)} == {3590}
+
+
+def test_a_log_differs_from_the_reference_only_if_an_overflow_is_counted(make_table, clock):
+    for seed in range(60):
+        choose, rates = random.Random(seed), "50/10s; 60/20s"
+        limiter = make_table(rates, max_bytes=choose.choice([4096, 8192]))
+        expected, keys = Limiter(rates, store=ReferenceStore(), clock=clock), choose.choice([8, 16, 30])
+        for _ in range(200):
+            clock.advance(choose.random())
+            key = choose.randrange(keys)
+            if limiter.hit(key) != expected.hit(key):
+                assert limiter.stats().overflowed
+                break
+
+
 def test_a_known_key_needs_no_room_when_only_its_short_policy_is_idle(make_table, clock):
     limiter = make_table("5/minute; 50/day", max_bytes=2**20)
     known = np.flatnonzero(flood(limiter))

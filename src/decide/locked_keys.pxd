@@ -190,7 +190,8 @@ cdef inline Status reserve_blocks(
             continue
         if rebuild.has_room(table, &locked.shards[key], Need(0, block_bytes(dispatch.grown_order(view)))):
             dispatch.grow(view, take_block(locked.shards[key].region, dispatch.grown_order(view)))
-        else:
+    for policy in range(table.policy_count):  # A rebuild for one policy may have trimmed another's block again.
+        if needs_block(&views[policy], policy, costs, receipts, refunds):
             add_to(&table.header.overflowed, 1)
             caller.coarsened = True
     return DONE

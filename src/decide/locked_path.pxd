@@ -85,6 +85,8 @@ cdef inline bint __fastcall is_ready(
     cdef uint64_t policy, missing
     cdef bint is_known = True
     for policy in range(policies):
+        if unlikely(request.reading and dispatch.is_foreign(&views[policy])):
+            return False  # Converting as of a batch's earlier reading would pay off later debt at this caller's rate.
         is_known &= views[policy].slot != NULL
         if unlikely(dispatch.must_grow(&views[policy], request.costs[policy])) and request.consume:
             if not grow(table, &locked.shards[locked_keys.key_of(views[policy].rule, keys)], &views[policy]):

@@ -80,7 +80,8 @@ cdef struct Record:  # what a policy is known by: this, with its period and ordi
     uint8_t algorithm
     uint8_t mixed  # whether a limiter was built with other numbers than the latest update's
     uint16_t segments
-    uint32_t scope  # 1 for a global budget, else 0
+    uint16_t is_global
+    uint16_t is_closed  # Its count is 0. It keeps no state, and no update leads to or from it.
     Numbers numbers[2]
 
 

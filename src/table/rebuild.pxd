@@ -151,9 +151,9 @@ cdef inline uint64_t copy_slots(
         algorithm = algorithm_of(table, source)
         dispatch.freeze(algorithm, source)
         is_idle = dispatch.idle_at(algorithm, source, <char*>old.region) <= sieve.cutoff
-        if unlikely(is_idle):
+        if unlikely(is_idle) and not sizing.is_deciding(source, sieve):
             # Another limiter may have charged the key with no lock since the survey, which did not count this.
-            if not idle_slots or not sizing.is_wanted(table, old, source, sieve):
+            if not idle_slots or sizing.key_idle_at(table, sieve.rules, old, source) <= sieve.cutoff:
                 continue
             idle_slots -= 1
         target = probe(new, source.fingerprint, 0)

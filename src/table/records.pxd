@@ -31,6 +31,7 @@ cdef inline uint64_t ordinal_of(const Rule* rules, uint64_t policy) noexcept nog
             rules[other].algorithm == rules[policy].algorithm
             and rules[other].segments == rules[policy].segments
             and rules[other].is_global == rules[policy].is_global
+            and (rules[other].count == 0) == (rules[policy].count == 0)
             and rules[other].period == rules[policy].period
         )
     return ordinal
@@ -38,7 +39,7 @@ cdef inline uint64_t ordinal_of(const Rule* rules, uint64_t policy) noexcept nog
 
 cdef inline bint is_like(const Record* record, const Rule* rule) noexcept nogil:
     cdef bint same_kind = record.algorithm == rule.algorithm and record.segments == rule.segments
-    return record.serial and same_kind and record.scope == rule.is_global
+    return record.serial and same_kind and record.is_global == rule.is_global and record.is_closed == (not rule.count)
 
 
 cdef inline void follow(Rule* rule, const Numbers* numbers) noexcept nogil:
@@ -98,7 +99,8 @@ cdef inline Record* create(Table* table, const Rule* rule, uint64_t ordinal, uin
         record = &table.records[index]
         if not record.serial:
             memset(record, 0, sizeof(Record))
-            record.algorithm, record.segments, record.scope = rule.algorithm, rule.segments, rule.is_global
+            record.algorithm, record.segments = rule.algorithm, rule.segments
+            record.is_global, record.is_closed = rule.is_global, not rule.count
             record.numbers[0] = Numbers(version, 0, 0, rule.count, rule.period, rule.limit, ordinal)
             # It must differ from that of any record before it, in this file or in one that this file replaced.
             store(&record.serial, fingerprint.stir(system.uptime_ns() + table.secrets.stirring) << 8 | index + 1)

@@ -38,7 +38,7 @@ cdef struct Survey:
     Need found
     Need kept
     uint64_t blocks[MAX_ORDER + 1]  # how many of each order are kept and could be coarsened
-    uint64_t idle_slots  # of those kept
+    uint64_t idle_slots  # that are kept for their key's other policies
     uint64_t room_at
 
 
@@ -64,13 +64,12 @@ cdef inline uint64_t key_idle_at(const Table* table, const Rule* rules, const Sh
     return latest
 
 
-cdef inline bint is_wanted(const Table* table, const Shard* shard, Slot* slot, const Sieve* sieve) noexcept nogil:
-    """Whether a slot that is idle stays all the same."""
+cdef inline bint is_deciding(const Slot* slot, const Sieve* sieve) noexcept nogil:
     cdef uint64_t key
     for key in range(sieve.key_count):
         if slot.fingerprint >> 8 << 8 == sieve.keys[key]:
             return True
-    return key_idle_at(table, sieve.rules, shard, slot) > sieve.cutoff
+    return False
 
 
 cdef inline uint64_t policy_of(const Table* table, const Rule* rules, const Slot* slot) noexcept nogil:
@@ -119,14 +118,15 @@ cdef inline void take_survey(
             order = kept_order(table, shard, slot, sieve)
             survey.kept.heap += block_bytes(order)
             survey.blocks[order] += dispatch.can_shrink(algorithm_of(table, slot))
-        elif is_wanted(table, shard, slot, sieve):
+        elif not is_deciding(slot, sieve):
+            if key_idle_at(table, sieve.rules, shard, slot) <= sieve.cutoff:
+                continue
             survey.idle_slots += 1
-        else:
-            continue
-        if survey.kept.slots < SAMPLE_KEYS * table.policy_count:
+        # A global budget is always in the sample, and its slot is never one that a newcomer can have.
+        if survey.kept.slots < SAMPLE_KEYS * table.policy_count and not is_deciding(slot, sieve):
             survey.room_at = min(survey.room_at, key_idle_at(table, sieve.rules, shard, slot))
         survey.kept.slots += 1
-    if not survey.kept.slots:
+    if survey.room_at == NEVER:
         survey.room_at = sieve.now
 
 

@@ -196,3 +196,11 @@ def test_a_batch_past_the_limit_is_refused_at_once(make, huge):
 def test_a_sequence_that_never_ends_is_read_to_its_length(make):
     endless = type("Endless", (), {"__len__": lambda self: 2, "__getitem__": lambda self, index: "key"})
     assert list(make("1/s").allow_many(endless())) == [True, False]
+
+
+def test_every_byte_and_the_length_of_a_key_count(make_table):
+    limiter = make_table("1/hour")
+    keys = [bytes(length) for length in range(300)]
+    keys += [bytes(at) + b"\x80" + bytes(length - at - 1) for length in range(300) for at in range(length)]
+    assert all(limiter.allow_many(keys))
+    assert not any(limiter.allow(key.decode("latin-1") if key.isascii() else key) for key in keys)

@@ -1,12 +1,17 @@
 """Limiters of one name with different policies, as in a rolling deploy."""
 
+import os
 import pickle
+import signal
+import time
+from contextlib import ExitStack
 
+import numpy as np
 import pytest
 
 from fastlimit import FixedWindow, Limiter, ManualClock, SharedStore, StoreError, TokenBucket
 from tests.helpers import each_kind
-from tests.shared.processes import fork, join
+from tests.shared.processes import fork, join, until_killed
 
 
 @pytest.fixture
@@ -35,6 +40,45 @@ def test_a_bucket_carries_tokens_between_rates_and_never_time(build, clock):
         admitted += sum(slow.allow() + fast.allow() for _ in range(10))
         clock.advance(0.01)
     assert 500 < admitted <= 10 + 101 * 10
+
+
+def test_a_stalled_batch_does_not_pay_off_a_slower_limiters_debt(shared):
+    burst, rate = 10**9, 10**10
+    fast, slow = (shared(TokenBucket(f"{count}/s", burst=burst)) for count in (rate, 1000))
+    keys = np.full(10**7, 7)
+
+    def hammer():
+        while True:
+            fast.allow_many(keys)
+
+    def run_for(pid, seconds):
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(seconds)
+        os.kill(pid, signal.SIGSTOP)
+        os.waitpid(pid, os.WUNTRACED)
+
+    fast.allow(7)
+    with ExitStack() as stack:
+        workers = []
+        for _ in range(6):
+            workers.append(stack.enter_context(until_killed(hammer)))
+            run_for(workers[-1], 0.02)
+        time.sleep(0.15)
+        start, admitted = time.monotonic(), 0
+        for worker in workers:
+            admitted += fast.allow(7, burst * 9 // 10)
+            slow.allow(7)
+            run_for(worker, 0.002)
+        assert admitted * burst * 9 // 10 <= burst + (rate + 1000) * (time.monotonic() - start)
+
+
+@each_kind()
+def test_no_update_leads_to_or_from_a_count_of_0(build, kind):
+    open_, closed = build(kind("10/hour")), build(kind("0/hour"))
+    open_.allow(cost=10)
+    closed.update(kind("0/hour"))
+    open_.update(kind("12/hour"))
+    assert (closed.allow(), open_.peek().remaining) == (False, 2)
 
 
 def test_a_refusals_wait_holds_at_the_callers_rate(build, clock):
