@@ -10,7 +10,7 @@ from fastlimit import FixedWindow, LeakyBucket, Limiter, ManualClock, SlidingLog
 
 DOCS = Path(__file__).parent.parent / "docs"
 START, END = "<!-- results -->\n", "\n<!-- end of results -->"
-CHARTED = "`allow`, TokenBucket, beside every peer"
+CHARTED = "A rate string beside every peer, "
 OURS, OTHERS, REFUSED = "#1f6feb", "#9aa4af", "#d9534f"
 
 plt.rcParams.update({"svg.hashsalt": "fastlimit", "axes.spines.top": False, "axes.spines.right": False})
@@ -26,14 +26,18 @@ def save(figure, name):
     figure.savefig(DOCS / name, metadata={"Date": None})
 
 
-def draw_speeds(result):
-    times = dict(sorted({"fastlimit": result.ours, **result.peers}.items(), key=lambda item: -item[1]))
-    figure, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")
-    colours = [OURS if name == "fastlimit" else OTHERS for name in times]
-    bars = axes.barh(list(times), [1000 / ns for ns in times.values()], color=colours)
-    axes.bar_label(bars, [f"{1000 / ns:.1f}  ({ns:,.0f} ns a call)" for ns in times.values()], padding=4)
-    axes.set_xlabel("millions of decisions a second: one thread, 1,000 string keys")
-    axes.margins(x=0.25)
+def draw_speeds(results):
+    charted = [result for result in results if result.work.startswith(CHARTED)]
+    heights = [len(result.peers) + 1 for result in charted]
+    figure, panels = plt.subplots(len(charted), figsize=(8, 4.8), height_ratios=heights, layout="constrained")
+    for result, axes in zip(charted, panels, strict=True):
+        times = dict(sorted({"fastlimit": result.ours, **result.peers}.items(), key=lambda item: -item[1]))
+        colours = [OURS if name == "fastlimit" else OTHERS for name in times]
+        bars = axes.barh(list(times), [1000 / ns for ns in times.values()], color=colours)
+        axes.bar_label(bars, [f"{1000 / ns:.1f}  ({ns:,.0f} ns a call)" for ns in times.values()], padding=4)
+        axes.set_title(result.work.removeprefix(CHARTED), loc="left", fontsize="medium")
+        axes.margins(x=0.3)
+    panels[-1].set_xlabel("millions of decisions a second on one thread; fastlimit is given a rate string")
     save(figure, "speed.svg")
 
 
@@ -66,5 +70,5 @@ def draw_policies():
 if __name__ == "__main__":
     results = load()
     write_tables(results)
-    draw_speeds(next(result for result in results if result.work == CHARTED))
+    draw_speeds(results)
     draw_policies()
