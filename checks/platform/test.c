@@ -46,7 +46,7 @@ static void test_a_swap_compares_every_bit(void) {
     fl_store(&pair[1], 2);
     CHECK(!fl_swap128(pair, 1, 3, 0, 0) && !fl_swap128(pair, 3, 2, 0, 0) && !fl_swap128(pair, 2, 1, 0, 0));
     CHECK(fl_swap128(pair, 1, 2, UINT64_MAX, 4) && pair[0] == UINT64_MAX && pair[1] == 4);
-    CHECK(!fl_swap(pair, UINT32_MAX, 0) && fl_swap(pair, UINT64_MAX, 5) && fl_increment(pair) == 6);
+    CHECK(!fl_swap(pair, UINT32_MAX, 0) && fl_swap(pair, UINT64_MAX, 5) && fl_add(pair, 1) == 6);
 }
 
 enum { THREADS = 4, ROUNDS = 200000 };
