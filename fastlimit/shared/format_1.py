@@ -7,14 +7,17 @@ key, with a cell for each policy, and then the logs' rings. The last shard holds
 import mmap
 import os
 import struct
+import sys
+import time
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import pairwise
 from math import ceil
 
 from fastlimit._checks import DAY
-from fastlimit._core import seal_of
-from fastlimit.policies import Algorithm, Policy, Rule
+from fastlimit._core import now_ns, seal_of
+from fastlimit.policies import Algorithm, Policy, Rule, check_update
+from fastlimit.shared import files
 
 _PREAMBLE = struct.Struct("<16s6Q")  # magic, format, max_bytes, the clock's two words, seal, length
 _HEADER = struct.Struct("<208s4Q72xQ")  # secrets, version, next sweep, when two versions began, last sweep
@@ -28,6 +31,10 @@ _TRIES = 100  # to read a region or a ring while no one changes it
 State = tuple[int, int, int, int]  # a fingerprint, a policy's index, a time and an amount
 
 
+class Changed(Exception):
+    """An old worker has changed the file so much that it must be read again from the start."""
+
+
 class OldFile:
     """A file that will not do raises ValueError."""
 
@@ -38,7 +45,8 @@ class OldFile:
         self._remap()
         magic, number, self.max_bytes, epoch, boot, seal, length = _PREAMBLE.unpack_from(self.data)
         secrets, self.version, _, *since, self.last_used = _HEADER.unpack_from(self.data, _PREAMBLE.size)
-        self.digest, self.kinds, self.inherited = digest, kinds, (secrets, epoch, boot, self.last_used)
+        self.digest, self.kinds = digest, kinds
+        self.inherited: tuple[bytes, int, int, int] = secrets, epoch, boot, self.last_used
         self.since = since[self.version % 2] if since[self.version % 2] < 2**63 else self.last_used
         if (magic, number) != (b"fastlimit table\n", 1):
             raise ValueError("it is not a fastlimit table of format 1")
@@ -47,7 +55,18 @@ class OldFile:
         if seal != seal_of(secrets, digest, self.max_bytes) or self.last_used >= 2**63:
             raise ValueError("it is damaged, or belongs to another limiter")
         self.rules = self._rules(self.version)
-        self.policies = tuple(kind._with_numbers(*rule[3:]) for kind, rule in zip(kinds, self.rules, strict=True))
+        try:
+            self.policies = tuple(kind._with_numbers(*rule[3:]) for kind, rule in zip(kinds, self.rules, strict=True))
+            check_update(kinds, self.policies)
+        except ValueError:
+            raise ValueError("it is damaged") from None
+
+    def now(self) -> int:
+        """The time on the file's clock, which a change of the date does not move until the next boot."""
+        _, epoch, boot, _ = self.inherited
+        if sys.platform == "linux" and boot == files.boot():
+            return (time.clock_gettime_ns(time.CLOCK_BOOTTIME) - files.namespace_offset() + epoch) % 2**64
+        return now_ns()
 
     def states(self) -> Iterator[State]:
         """Each counter's state and each log's entries, in the numbers in force."""
@@ -57,10 +76,14 @@ class OldFile:
                 view = _PAIR.unpack_from(self.data, self._view_at(shard))
                 try:
                     found: list[State] | None = list(self._read_region(*view, is_global=shard == shards))
-                except (struct.error, ValueError):
+                except (struct.error, OverflowError, ValueError):
                     found = None
                 if view == _PAIR.unpack_from(self.data, self._view_at(shard)):  # No rebuild has moved the region.
                     break
+            else:
+                raise Changed
+            if _HEADER.unpack_from(self.data, _PREAMBLE.size)[1] != self.version:  # Cells may be in newer numbers.
+                raise Changed
             if found is None:
                 raise ValueError("it is damaged")
             yield from found
@@ -116,20 +139,27 @@ class OldFile:
                         yield fingerprint, index, time, amount
 
     def _read_log(self, region: int, cell: int) -> list[tuple[int, int]]:
-        """Each entry has the running total of costs up to it."""
+        """Each entry has the running total of costs up to it.
+
+        A hit overwrites only entries that it has first marked as passed. So the ring is copied, and that mark is read
+        afterwards: the entries from there on are whole, however busy the key is.
+        """
         for _ in range(_TRIES):
-            ring, passed, newest = _LOG.unpack_from(self.data, cell)
-            start, size, length = region + (ring >> 8), 1 << (ring & 0xFF), (newest - passed) % 2**32
-            if length >= size or start + size * _PAIR.size > len(self.data):
+            ring, _, newest = _LOG.unpack_from(self.data, cell)
+            start, size = region + (ring >> 8), 1 << (ring & 0xFF)
+            if start + size * _PAIR.size > len(self.data):
                 raise ValueError
-            places = (start + (passed + step) % size * _PAIR.size for step in range(length + 1))
-            entries = [_PAIR.unpack_from(self.data, place) for place in places]
-            # Another hit only harms the copy if the ring moved, or came round to an entry that was being read.
-            now_ring, _, now_newest = _LOG.unpack_from(self.data, cell)
-            if now_ring == ring and (now_newest - passed) % 2**32 + (now_newest != newest) < size:
-                break
-        costs = [(later[0], (later[1] - entry[1]) % 2**64) for entry, later in pairwise(entries)]
-        return [(expiry, cost) for expiry, cost in costs if cost]
+            copy = self.data[start : start + size * _PAIR.size]
+            now_ring, passed, now_newest = _LOG.unpack_from(self.data, cell)
+            if now_ring != ring or (now_newest - passed) % 2**32 >= size:
+                continue
+            if (length := (newest - passed) % 2**32) >= size:  # All that was copied has expired since.
+                return []
+            entries = [_PAIR.unpack_from(copy, (passed + step) % size * _PAIR.size) for step in range(length + 1)]
+            costs = [(later[0], (later[1] - entry[1]) % 2**64) for entry, later in pairwise(entries)]
+            if all(cost < 2**63 for _, cost in costs):  # Otherwise a refund was shifting the totals.
+                return [(expiry, cost) for expiry, cost in costs if cost]
+        raise ValueError
 
 
 def _round_up(offset: int) -> int:

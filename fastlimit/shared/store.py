@@ -4,23 +4,27 @@ import hashlib
 import logging
 import os
 import re
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
 from fastlimit._core import SharedTable, now_ns
 from fastlimit.backend import Backend
-from fastlimit.clock import ManualClock, reader
+from fastlimit.clock import ManualClock
 from fastlimit.errors import StoreError
 from fastlimit.policies import Policy, identity
 from fastlimit.shared import files
-from fastlimit.shared.format_1 import OldFile
+from fastlimit.shared.format_1 import Changed, OldFile
 from fastlimit.store import Store
 from fastlimit.table import DEFAULT_MAX_BYTES, HOOKS, TableBackend, WhenFull, check_table_options
 
 _log = logging.getLogger("fastlimit")
+
+_TURN_WAIT_SECONDS = 20.0  # for another process's migration, which may have been stopped
+_MIGRATION_TRIES = 20
 
 Policies = tuple[Policy, ...]
 Bookmark = tuple[tuple[int, int], ...]
@@ -86,18 +90,20 @@ class SharedStore(Store):
     ) -> tuple[SharedTable, bytes]:
         """The table, and the digest of the file of format 1 that it replaces."""
         path, old = self._path(name, digest), self._path(name, old_digest)
-        if not os.path.lexists(path) and os.path.lexists(old):
-            with _explained(old), open(files.open_private(old), "rb") as file:
-                source = OldFile(file.fileno(), old_digest, policies)
-                _migrate(source, path, digest, policies, max(reader(clock)(), source.last_used))
+        if has_old := os.path.lexists(old):
+            with _explained(old):
+                _migrate(old, old_digest, path, digest, policies, clock, self.max_bytes)
         with _explained(path):
-            if not os.path.lexists(path):
+            while not os.path.lexists(path):  # A migration may remove the draft.
                 files.create(path, partial(_fill, policies, None, digest, self.max_bytes, old_digest, None))
             table = SharedTable(policies, clock, self.when_full == "allow", str(path), HOOKS, digest)
             boot, lead = files.boot(), files.namespace_offset()
             max_bytes, origin = table.attach(files.open_private(path), boot, lead, now_ns(), bookmark)
         if max_bytes != self.max_bytes:
-            _log.warning("%s keeps max_bytes=%d; to change that, stop its processes and remove it", path, max_bytes)
+            both = f"it and {old}" if has_old else "it"
+            _log.warning(
+                "%s keeps max_bytes=%d; to change that, stop its processes and remove %s", path, max_bytes, both
+            )
         return table, origin
 
 
@@ -163,19 +169,63 @@ class _TooSmall(Exception):
     pass
 
 
-def _migrate(source: OldFile, path: Path, digest: bytes, policies: Policies, now: int) -> None:
+def _migrate(
+    old: Path, old_digest: bytes, path: Path, digest: bytes, policies: Policies, clock: ManualClock | None, size: int
+) -> None:
+    """See that `path` exists. If it does not, it gets the old file's counts, and at least `size` as its max_bytes."""
+    for _ in range(_MIGRATION_TRIES):
+        with _turn_to_create(path) as is_alone:
+            if is_alone or os.path.lexists(path):
+                for draft in path.parent.glob(f"{path.name}*.draft"):  # Killed processes left these.
+                    with suppress(OSError):
+                        draft.unlink()
+            if os.path.lexists(path):
+                return
+            with suppress(Changed), open(files.open_private(old), "rb") as file:
+                _copy(OldFile(file.fileno(), old_digest, policies), path, digest, policies, clock, size)
+    raise OSError("other processes keep changing it while it is being copied to the present format")
+
+
+@contextmanager
+def _turn_to_create(path: Path) -> Iterator[bool]:
+    """Wait for the file to appear or for a lock on its directory, and yield whether this process holds that lock.
+
+    The lock only saves workers that start together from each making a copy. `files.create` is safe without it.
+    """
+    import fcntl  # Windows has none.
+
+    with ExitStack() as stack:
+        is_held, deadline = False, time.monotonic() + _TURN_WAIT_SECONDS
+        with suppress(OSError):  # The directory cannot be read or locked.
+            directory = os.open(path.parent, os.O_RDONLY)
+            stack.callback(os.close, directory)
+            while not (is_held or os.path.lexists(path)) and time.monotonic() < deadline:
+                try:
+                    fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    time.sleep(0.01)
+                else:
+                    is_held = True
+                    stack.callback(fcntl.flock, directory, fcntl.LOCK_UN)  # A forked child would otherwise keep it.
+        yield is_held
+
+
+def _copy(source: OldFile, path: Path, digest: bytes, policies: Policies, clock: ManualClock | None, size: int) -> None:
     """Copy the counts into a new file, which is made larger if they need that. The old file is only read."""
 
     def fill(max_bytes: int, draft: str, descriptor: int) -> SharedTable:
-        clock = ManualClock()  # Nothing is idle at time 0, so nothing is dropped or merged by its age.
-        table = _fill(source.policies, clock, digest, max_bytes, source.digest, source.inherited, draft, descriptor)
+        still = ManualClock()  # Nothing is idle at time 0, so nothing is dropped or merged by its age.
+        try:
+            table = _fill(source.policies, still, digest, max_bytes, source.digest, source.inherited, draft, descriptor)
+        except ValueError:  # It has no room for so many policies.
+            raise _TooSmall from None
         if not all(table.restore(*state) for state in source.states()):
             raise _TooSmall
-        clock.advance(ns=now)
+        still.advance(ns=max(clock.now_ns if clock else source.now(), source.last_used))
         table.update(policies)
         return table
 
     for doublings in range(5):
         with suppress(_TooSmall):
-            return files.create(path, partial(fill, min(source.max_bytes << doublings, 2**40)))
+            return files.create(path, partial(fill, min(max(source.max_bytes, size) << doublings, 2**40)))
     raise OSError("there is no room for a copy of it in the present format")
