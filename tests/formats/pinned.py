@@ -1,0 +1,36 @@
+"""Files of the present shared format, and what was done to them. A released format's must never be made anew.
+
+To write them: `python -m tests.formats.pinned`.
+"""
+
+import tarfile
+import tempfile
+from pathlib import Path
+
+from fastlimit import SharedStore
+from tests.formats import history
+from tests.formats.history import SHAPES, Case
+
+ARCHIVE = Path(__file__).parent / "shared-2" / "histories.tar.xz"
+
+# Keys are hashed in one way up to 63 bytes, in another up to 256, and in a third beyond.
+LENGTHS = [1, 7, 8, 9, 15, 16, 17, 24, 31, 32, 40, 55, 56, 63, 64, 65, 79, 80, 128, 255, 256, 257, 1000]
+TEXT = "".join(chr(ord("a") + place * place % 23) for place in range(max(LENGTHS)))
+KEYS = [*history.KEYS[:46], *(TEXT[:length] for length in LENGTHS)]
+
+CASES = [Case(shape, updated, 2**18) for shape in SHAPES for updated in (False, True)]
+# The number of shards and of records follows from the size.
+CASES += [Case("token", False, 2**power) for power in (14, 20, 22, 28, 29, 35)] + [Case("mixed", True)]
+
+
+def main():
+    ARCHIVE.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as directory, tarfile.open(ARCHIVE, "w:xz") as archive:
+        for case in CASES:
+            case.play(SharedStore(directory, case.max_bytes), KEYS)
+        for path in sorted(Path(directory).iterdir()):
+            archive.add(path, path.name)
+
+
+if __name__ == "__main__":
+    main()
