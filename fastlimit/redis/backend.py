@@ -2,21 +2,28 @@
 
 import asyncio
 from collections.abc import Sequence
+from struct import pack
+from typing import Any
 
-from fastlimit._core import Batch, Decision
-from fastlimit.backend import Backend
+from fastlimit._core import FOREVER, Batch, Decision
+from fastlimit.backend import Backend, Costs
 from fastlimit.errors import BatchError, StoreError
 from fastlimit.policies import Policy
+from fastlimit.redis import format1
+from fastlimit.redis.client.commands import Failure, command
 from fastlimit.redis.client.loops import LoopConnections
-from fastlimit.redis.client.resp import Failure, command
-from fastlimit.redis.client.routing import Result, Router, Steps, positions
+from fastlimit.redis.client.routing import Message, Router, Steps
 from fastlimit.redis.client.threads import ThreadConnections
-from fastlimit.redis.codec import Codec, Request, Ticket, to_settle
-from fastlimit.redis.names import Names, hash_tag
+from fastlimit.redis.codec import ALLOW, FETCH, HIT, PEEK, Codec, Request, corrections, failure, verdict
+from fastlimit.redis.layout import Count, lifetime
+from fastlimit.redis.names import label_of
 from fastlimit.redis.pipeline import Pipeline
 
-_KEYS_PER_CALL = 256  # of Redis's, in one round trip; the server does nothing else during a script
+_VALUES_PER_TRIP = 256
 _SCAN_STEP = b"1000"
+# Some proxies place a script by its first name. So this is given the same names as a decision, and skips the global ones.
+_RESET = b"for i = ARGV[1] + 1, #KEYS do redis.call('UNLINK', KEYS[i]) end return 1"
+_DAMAGED = Failure("ERR", "fastlimit cannot read a key's value of format 1, which is damaged or is not its own")
 
 
 class RedisBackend(Backend):
@@ -24,121 +31,168 @@ class RedisBackend(Backend):
 
     spans_processes = True
 
-    def __init__(
-        self, codec: Codec, names: Names, router: Router, threads: ThreadConnections, loops: LoopConnections
-    ) -> None:
-        super().__init__(len(codec.policies), codec.clock)
-        self.codec, self.names, self.router, self.threads, self.loops = codec, names, router, threads, loops
-        self.requests_per_call = _KEYS_PER_CALL // self.policy_count
-        self.pipeline = Pipeline(loops, self.requests_per_call)
+    def __init__(self, codec: Codec, router: Router, threads: ThreadConnections, loops: LoopConnections) -> None:
+        super().__init__(len(codec.layout.policies), codec.clock)
+        self.first_codec, self.router, self.threads, self.loops = codec, router, threads, loops
+        self.requests_per_trip = _VALUES_PER_TRIP // self.policy_count
+        self.pipeline = Pipeline(loops, self.requests_per_trip)
 
     @property
     def policies(self) -> tuple[Policy, ...]:
-        return self.codec.policies
+        return self.first_codec.layout.policies
 
-    def allow(self, key: bytes, costs: tuple[int, ...]) -> bool:
-        return self.run(self.codec.to_allow(self.names.of(key), costs))[1] == b"\1"
+    def codec(self) -> Codec:
+        codec = self.first_codec
+        while codec.lapses_at != FOREVER and codec.lapses_at <= codec.now():
+            codec = codec.successor
+        return codec
 
-    def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
-        names = self.names.of(key)
-        codec, answer = self.run(self.codec.to_decide(names, costs, consume, max_delay_ns))
-        return codec.decision(Ticket(names, costs, answer), consume)
+    def allow(self, key: bytes, costs: Costs) -> bool:
+        return verdict(self.threads.run(self.ask([Request(self.codec(), ALLOW, label_of(key), costs)]))[0])
 
-    async def decide_async(
-        self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int, block_ns: int
-    ) -> Decision:
-        names = self.names.of(key)
-        request = self.codec.to_decide(names, costs, consume, max_delay_ns)
-        codec, answer = await self.pipeline.call(self.ask, request, costs if consume else None)
-        return codec.decision(Ticket(names, costs, _checked(answer)), consume)
+    def decide(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
+        request = Request(self.codec(), HIT if consume else PEEK, label_of(key), costs, max_delay_ns)
+        return request.codec.decision(request, self.threads.run(self.ask([request]))[0])
+
+    async def decide_async(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
+        request = Request(self.codec(), HIT if consume else PEEK, label_of(key), costs, max_delay_ns)
+        reply = self.pipeline.post(self.ask, request)
+        try:
+            return request.codec.decision(request, await reply)
+        except asyncio.CancelledError:
+            if not reply.cancelled():  # It was answered, but had not yet resumed.
+                self.pipeline.give_back(self.ask, request, reply.result())
+            raise
 
     def allow_many(self, batch: Batch) -> None:
         self.threads.run(self.allowing(batch))
 
     async def allow_many_async(self, batch: Batch) -> None:
-        await self.loops.start(self.allowing(batch))
+        await self.loops.run(self.allowing(batch))
 
-    def settle(self, decision: Decision, costs: tuple[int, ...]) -> None:
-        if costs != decision._ticket.costs:
-            self.run(to_settle(decision._ticket, costs))
+    def settle(self, decision: Decision, costs: Costs) -> None:
+        if requests := corrections(decision._ticket, costs, self.codec()):
+            for reply in self.threads.run(self.ask(requests)):
+                verdict(reply)
 
-    async def settle_async(self, decision: Decision, costs: tuple[int, ...]) -> None:
-        if costs != decision._ticket.costs:
-            # A decision settles only once, so this must go through even if the caller leaves.
-            _, answer = await asyncio.shield(self.pipeline.post(self.ask, to_settle(decision._ticket, costs)).answer)
-            _checked(answer)
+    async def settle_async(self, decision: Decision, costs: Costs) -> None:
+        requests = corrections(decision._ticket, costs, self.codec())
+        # A decision settles only once, so this must go through even if the caller leaves.
+        for reply in [self.pipeline.post(self.ask, request) for request in requests]:
+            verdict(await asyncio.shield(reply))
 
     def reset(self, key: bytes) -> None:
         self.threads.run(self.resetting(key))
 
     async def reset_async(self, key: bytes) -> None:
-        await self.loops.start(self.resetting(key))
+        await self.loops.run(self.resetting(key))
 
     def clear(self) -> None:
         self.threads.run(self.clearing())
 
     async def clear_async(self) -> None:
-        await self.loops.start(self.clearing())
+        await self.loops.run(self.clearing())
 
     def update(self, policies: tuple[Policy, ...]) -> None:
-        self.codec = Codec(policies, self.clock, as_update=True, after=self.codec)
+        codec = self.codec()
+        self.first_codec = Codec(codec.layout.updated(policies, codec.now()), self.clock)
 
     def stats(self) -> tuple[int, int, int]:
         raise TypeError("stats() is for MemoryStore and SharedStore; for a RedisStore, see the server's INFO")
 
-    def run(self, request: Request) -> tuple[Codec, bytes]:
-        codec, (answer,) = self.threads.run(self.ask([request]))
-        return codec, _checked(answer)
+    def ask(self, requests: Sequence[Request]) -> Steps[list[Any]]:
+        """Each request is a script call of its own, since any address may lead to a sharded service or a proxy."""
+        slot = self.router.slot
+        messages = [(slot(each.codec.tag or each.label), each.codec.command(each)) for each in requests]
+        replies = yield from self.router.send(messages)
+        if FETCH in replies:
+            indices = [index for index, reply in enumerate(replies) if reply == FETCH]
+            seeded = yield from self.ask_with_earlier([requests[index] for index in indices])
+            for index, reply in zip(indices, seeded, strict=True):
+                replies[index] = reply
+        return replies
 
-    def ask(self, requests: Sequence[Request]) -> Steps[tuple[Codec, list[bytes | Failure]]]:
-        """Sends one script call for each hash tag, since any address may lead to a sharded service or a proxy.
-
-        Requests that share a key share a call, which keeps them in order. Also returns the codec that was used.
-        """
-        router, codec = self.router, self.codec
-        if len(requests) == 1:
-            reply = yield from router.send(router.slot(requests[0].names[0]), codec.command(requests))
-            return codec, codec.answers(requests, reply)
-        tags = [hash_tag(request.names[0]) for request in requests]
-        shares = {tag: [requests[index] for index in indices] for tag, indices in positions(tags).items()}
-        messages = [(router.slot(tag), codec.command(share)) for tag, share in shares.items()]
-        replies = yield from router.send_all(messages)
-        answers = {tag: iter(codec.answers(shares[tag], reply)) for tag, reply in zip(shares, replies, strict=True)}
-        return codec, [next(answers[tag]) for tag in tags]
+    def ask_with_earlier(self, requests: Sequence[Request]) -> Steps[list[Any]]:
+        """Fetches each key's earlier values, from which the script starts any count that has no value yet."""
+        names = [
+            [[each.label.join(pattern) for pattern in each.codec.layout.earlier(count)] for count in each.codec.counts]
+            for each in requests
+        ]
+        wanted = list({name for each in names for places in each for name in places})
+        reads = [self.on(name, *read) for name in wanted for read in ((b"GETRANGE", b"0", b"-1"), (b"PTTL",))]
+        values = yield from self.router.send(reads)
+        found = dict(zip(wanted, zip(values[::2], values[1::2], strict=True), strict=True))
+        failures, messages = [], []
+        for request, own in zip(requests, names, strict=True):
+            codec = request.codec
+            try:
+                seeds = [_seed(count, [found[name] for name in own[at]]) for at, count in enumerate(codec.counts)]
+                messages.append((self.router.slot(codec.tag or request.label), codec.command(request, seeds)))
+                failures.append(False)
+            except StoreError as error:
+                failures.append(Failure("ERR", str(error)))
+        replies = iter((yield from self.router.send(messages)))
+        return [failed or next(replies) for failed in failures]
 
     def allowing(self, batch: Batch) -> Steps[None]:
-        names_of, flags = self.names.of, batch.answers
-        while chunk := batch.requests(start := batch.done, self.requests_per_call):
-            _, answers = yield from self.ask([self.codec.to_allow(names_of(key), costs) for key, costs in chunk])
+        while chunk := batch.requests(start := batch.done, self.requests_per_trip):
+            codec = self.codec()
+            # A key that had to be asked for twice would lose its turn at a global budget.
+            ask = self.ask_with_earlier if codec.tag and codec.layout.look_until else self.ask
+            replies = yield from ask([Request(codec, ALLOW, label_of(key), costs) for key, costs in chunk])
             batch.done += len(chunk)
-            for index, answer in enumerate(answers, start):
-                flags[index] = answer == b"\1"
-            if failures := {index: each for index, each in enumerate(answers, start) if isinstance(each, Failure)}:
-                raise BatchError(failures[min(failures)].text, list(failures))
+            for index, reply in enumerate(replies, start):
+                batch.answers[index] = reply == 1
+            if failed := [index for index, reply in enumerate(replies, start) if reply not in (0, 1)]:
+                raise BatchError(str(failure(replies[failed[0] - start])), failed)
 
     def resetting(self, key: bytes) -> Steps[None]:
-        if names := self.names.owned_by(key):
-            _checked((yield from self.router.send(self.router.slot(names[0]), command(b"UNLINK", *names))))
+        """The earlier values go first, or a call in between would bring them back."""
+        layout, label = self.codec().layout, label_of(key)
+        own = [count for count in layout.counts if not count.rule.is_global]
+        earlier = {label.join(pattern) for count in own for pattern in layout.earlier(count)}
+        _check((yield from self.router.send([self.on(name, b"UNLINK") for name in earlier])))
+        names = [label.join(pattern) for pattern in sorted(layout.patterns, key=len)]
+        reset = command(b"EVAL", _RESET, b"%d" % len(names), *names, b"%d" % (len(names) - len(own)))
+        _check((yield from self.router.send([(self.router.slot(names[0]), reset)])))
 
     def clearing(self) -> Steps[None]:
         """A server that fails does not keep the others from being cleared."""
-        failures = []
+        names, replies = self.first_codec.layout.names, []
         for slot in (yield from self.router.one_slot_per_server()):
             cursor = None
             while cursor != b"0":
-                scan = command(b"SCAN", cursor or b"0", b"MATCH", self.names.pattern, b"COUNT", _SCAN_STEP)
-                page = yield from self.router.send(slot, scan)
-                if isinstance(page, Failure):
-                    failures.append(page)
-                    break
-                cursor, names = page
-                unlinks = [(self.router.slot(name), command(b"UNLINK", name)) for name in names]
-                failures += [each for each in (yield from self.router.send_all(unlinks)) if isinstance(each, Failure)]
-        if failures:
-            raise StoreError(failures[0].text)
+                scan = command(b"SCAN", cursor or b"0", b"MATCH", names.glob, b"COUNT", _SCAN_STEP)
+                match (yield from self.router.send([(slot, scan)])):
+                    case [[bytes(cursor), list(page)]] if all(type(name) is bytes for name in page):
+                        unlinks = [self.on(name, b"UNLINK") for name in page if name.startswith(names.stems)]
+                        replies += [each for each in (yield from self.router.send(unlinks)) if type(each) is not int]
+                    case [other]:
+                        replies.append(other if isinstance(other, Failure) else None)
+                        break
+        _check(replies)
+        if (yield from self.router.is_one_node_of_several()):
+            raise StoreError("only one node of a cluster was cleared; add ?cluster=true to the URL")
+
+    def on(self, name: bytes, verb: bytes, *arguments: bytes) -> Message:
+        return self.router.slot(name), command(verb, name, *arguments)
 
 
-def _checked(reply: Result | Failure) -> Result:
-    if isinstance(reply, Failure):
-        raise StoreError(reply.text)
-    return reply
+def _check(replies: list[Any]) -> None:
+    for reply in replies:
+        if type(reply) is not int:
+            raise failure(reply)
+
+
+def _seed(count: Count, earlier: list[tuple[Any, Any]]) -> bytes:
+    """The first of these values that exists, after its life in milliseconds. The last is of format 1."""
+    for place, (value, life) in enumerate(earlier, 1):
+        if type(value) is not bytes or type(life) is not int:
+            raise failure(life if type(value) is bytes else value)
+        if value and count.rule.limit and life != -2:
+            try:
+                value = format1.convert(value, count.rule) if place == len(earlier) else value
+            except (ValueError, OverflowError):
+                raise failure(_DAMAGED) from None
+            return value and pack(">d", max(life, 1) if life >= 0 else lifetime(count.rule) // 10**6 + 1) + value
+    return b""

@@ -1,158 +1,182 @@
-"""The client's side of the Lua script: writing its requests and reading its answers. See requests.lua."""
+"""The client's side of the Lua script: writing its calls and reading its replies. See call.lua."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from struct import Struct
-from typing import NamedTuple
+from typing import Any
 
 from fastlimit._checks import SECOND
 from fastlimit._core import FOREVER, Decision, make_decision
+from fastlimit.backend import Costs
 from fastlimit.clock import ManualClock, reader
-from fastlimit.policies import Algorithm, Policy, Rule
-from fastlimit.redis.client.resp import UNREADABLE, Failure, bulk
+from fastlimit.errors import StoreError
+from fastlimit.policies import Algorithm, Rule
+from fastlimit.redis.client.commands import Failure, bulk
+from fastlimit.redis.layout import BUCKETS, Layout
 from fastlimit.redis.script import script_for
 
-_ALLOW, _HIT, _PEEK, _SETTLE = range(4)
-_CLOCK = Struct(">BQI")
-_RULE = Struct(">BHQQIQ")
-_VERSION = Struct(">6sQII?QI")
-_LEAD = Struct(">dd")
-_STANDING = Struct(">QIQIQ51s")
-_CORRECTION = Struct(">QIQ51s")
+ALLOW, HIT, PEEK, CHARGE, REFUND = range(5)
+FETCH = -1  # the reply that asks for a key's earlier values
+_NO_LOOKUP, _ASK, _SEEDED = range(3)
 
-_BUCKETS = (Algorithm.TOKEN_BUCKET, Algorithm.LEAKY_BUCKET)
+_HEADER = Struct(">BHBdd")
+_BUCKET = Struct(">B5sII10d")
+_TALLY = Struct(">B5d")  # a window or a log
+_RECEIPT = Struct(">10d")
+_VERDICT = Struct(">?QQ")
+_STANDING = Struct(">7Q")
 
-_VERSIONS_KEPT = 32
+_MAX_AMOUNT = 2**41 - 1
+_ANY_ROOM = 2**100
+_MAX_CACHED = 256
 
 
 @dataclass(slots=True)
 class Request:
-    names: list[bytes]
-    body: bytes
-    answer_size: int
+    """An admitted hit's request is also its ticket, with the `reply` that a refund needs."""
 
-
-@dataclass(slots=True)
-class Ticket:
-    """What the server needs in order to settle a hit."""
-
-    names: list[bytes]
-    costs: tuple[int, ...]
-    answer: bytes
-
-
-class _Version(NamedTuple):
-    """Of an era."""
-
-    identifier: bytes
-    numbers: list[Rule]
-    by_server: bool  # whose clock the instant is by
-    instant: int
+    codec: "Codec"
+    verb: int
+    label: bytes
+    costs: Costs
+    max_delay_ns: int = FOREVER
+    reply: bytes = b""
+    hit: "Request | None" = None  # what a refund corrects
 
 
 class Codec:
-    """A limiter's policies from one update to the next.
+    def __init__(self, layout: Layout, clock: ManualClock | None) -> None:
+        self.layout, self.clock, self.now, self.lapses_at = layout, clock, reader(clock), layout.lapses_at
+        self.counts, self.tag = layout.counts, layout.names.tag
+        self.reply_size = _VERDICT.size + _STANDING.size * len(self.counts)
+        # The script itself can tell whether a key has earlier values, if they have its hash tag.
+        self.patterns = layout.patterns + ([] if self.tag else [layout.earlier(count)[-1] for count in self.counts])
+        self.names: dict[int, list[bytes]] = {}  # by a label's length, the pieces that it joins
+        self.arguments: dict[tuple[int, Costs, int], tuple[bytes, bytes]] = {}  # what is before and after the names
 
-    Each call tells the script when the last few versions began, so that it can convert a key as if that had been done
-    at each update.
-    """
+    @cached_property
+    def successor(self) -> "Codec":
+        return Codec(self.layout.successor, self.clock)
 
-    def __init__(
-        self, policies: tuple[Policy, ...], clock: ManualClock | None, *, as_update: bool, after: "Codec | None" = None
-    ) -> None:
-        self.policies, self.clock, self.now = policies, clock, reader(clock)
-        self.process: int = after.process if after else os.getpid()
-        self.numbers = [policy._rule() for policy in policies]
-        self.script = script_for(frozenset(numbers.algorithm for numbers in self.numbers))
-        self.allow_format, self.decide_format = Struct(f">B{len(policies)}Q"), Struct(f">BQI{len(policies)}Q")
-        start = _Version(os.urandom(6), self.numbers, not as_update, self.now() if as_update else 0)
-        self._remember([start, *after.versions][:_VERSIONS_KEPT] if after else [start])
+    def command(self, request: Request, seeds: Sequence[bytes] = ()) -> bytes:
+        label, call = request.label, (request.verb, request.costs, request.max_delay_ns)
+        if seeds or request.hit or self.clock:
+            start, end = self._arguments(request, seeds)
+        else:
+            start, end = self.arguments.get(call) or _remember(self.arguments, call, self._arguments(request, ()))
+        pieces = self.names.get(len(label)) or _remember(self.names, len(label), self._pieces(len(label)))
+        return start + label.join(pieces) + end
 
-    def _remember(self, versions: list[_Version]) -> None:
-        self.versions = versions  # newest first
-        self.rules = b"".join(bulk(_rule(index, versions)) for index in range(len(self.policies)))
+    def _pieces(self, label_size: int) -> list[bytes]:
+        pieces = [bulk(b"%d" % len(self.patterns))]
+        for first, *rest in self.patterns:
+            pieces[-1] += b"$%d\r\n%b" % (len(first) + sum(label_size + len(piece) for piece in rest), first)
+            pieces += rest
+            pieces[-1] += b"\r\n"
+        return pieces
 
-    def _adopt_servers_clock(self, lead_s: int, lead_ns: int) -> None:
-        """Fix the instants as the first call saw them, or they would move with each call's latency."""
-        lead = lead_s * SECOND + lead_ns
-        versions = [
-            start if start.by_server else start._replace(by_server=True, instant=start.instant + lead)
-            for start in self.versions
+    def _arguments(self, request: Request, seeds: Sequence[bytes]) -> tuple[bytes, bytes]:
+        verb, counts = request.verb, self.counts
+        lookup = _SEEDED if seeds else _ASK if self.layout.look_until and verb != REFUND else _NO_LOOKUP
+        now = divmod(self.now(), SECOND) if self.clock else (-1, 0)
+        rules = [_rule(count.rule, request, request.costs[count.policy], self.layout.since) for count in counts]
+        if request.hit:
+            rules = [rule + receipt for rule, receipt in zip(rules, self._receipts(request.hit), strict=True)]
+        arguments = [_HEADER.pack(verb, len(counts), lookup, *now), *rules, *seeds]
+        rule, cost = counts[0].rule, request.costs[0]
+        counter = verb == ALLOW and len(counts) == 1 and rule.algorithm is Algorithm.WINDOW and cost > 0 and not seeds
+        if counter:
+            arguments += b"%d" % (rule.limit - cost), b"%d" % cost
+        script = script_for(frozenset(count.rule.algorithm for count in counts), counter=counter)
+        return b"*%d\r\n%b" % (3 + len(self.patterns) + len(arguments), script), b"".join(map(bulk, arguments))
+
+    def _receipts(self, hit: Request) -> list[bytes]:
+        _, *then = _VERDICT.unpack_from(hit.reply)
+        standings = _STANDING.iter_unpack(hit.reply[_VERDICT.size :])
+        return [
+            _RECEIPT.pack(*standing, hit.costs[count.policy], *then)
+            for count, standing in zip(self.counts, standings, strict=True)
         ]
-        self._remember(versions)
 
-    def answers(self, requests: Sequence[Request], reply: bytes | Failure) -> list[bytes | Failure]:
-        if isinstance(reply, Failure):
-            return [reply] * len(requests)
-        if not self.versions[0].by_server:
-            self._adopt_servers_clock(*map(int, _LEAD.unpack(reply[-_LEAD.size :])))
-        answers: list[bytes | Failure] = []
-        end = 0
-        for request in requests:
-            error_size, start = reply[end], end + 1
-            end = start + (error_size or request.answer_size)
-            answers.append(_unreadable(reply[start:end]) if error_size else reply[start:end])
-        return answers
-
-    def command(self, requests: Sequence[Request]) -> bytes:
-        if self.process != os.getpid():  # a forked child must not pass for its parent
-            self._remember([start._replace(identifier=os.urandom(6)) for start in self.versions])
-            self.process = os.getpid()
-        # For speed, the command is written here rather than by resp.command.
-        names = [b"$%d\r\n%b\r\n" % (len(name), name) for request in requests for name in request.names]
-        count, bodies = b"%d" % len(names), b"".join([request.body for request in requests])
-        clock = _CLOCK.pack(self.clock is not None, *divmod(self.now(), SECOND))
-        size = 5 + len(names) + len(self.policies)
-        arguments = size, self.script, len(count), count, b"".join(names), clock, len(bodies), bodies, self.rules
-        return b"*%d\r\n%b$%d\r\n%b\r\n%b$13\r\n%b\r\n$%d\r\n%b\r\n%b" % arguments
-
-    def to_allow(self, names: list[bytes], costs: tuple[int, ...]) -> Request:
-        """The answer is one byte: 1 if allowed."""
-        return Request(names, self.allow_format.pack(_ALLOW, *costs), 1)
-
-    def to_decide(self, names: list[bytes], costs: tuple[int, ...], consume: bool, max_delay_ns: int) -> Request:
-        body = self.decide_format.pack(_HIT if consume else _PEEK, *divmod(max_delay_ns, SECOND), *costs)
-        return Request(names, body, _STANDING.size * len(costs))
-
-    def decision(self, ticket: Ticket, consume: bool) -> Decision:
+    def decision(self, request: Request, reply: Any) -> Decision:
         """About the policy with the longest wait, or else with the least remaining."""
-        costs, ranked, delay = ticket.costs, [], 0
-        for index, (wait_s, wait_ns, due_s, due_ns, amount, _) in enumerate(_STANDING.iter_unpack(ticket.answer)):
-            algorithm, _, segments, count, period, limit = self.numbers[index]
-            wait = FOREVER if costs[index] > limit else wait_s * SECOND + wait_ns
-            due = due_s * SECOND + due_ns
-            if algorithm in _BUCKETS:
-                owed = due * count + amount  # a token is `period` of these, and each nanosecond pays `count`
-                remaining, reset = limit + -owed // period, due + (amount > 0)
-                if algorithm is Algorithm.LEAKY_BUCKET and count:
-                    delay = max(delay, -((costs[index] * period * consume - owed) // count))
-            else:  # refunded to nothing, only an unaligned window is not as new
-                remaining, reset = limit - amount, due if amount or not segments else 0
-            remaining = max(remaining, 0)
-            ranked.append((-wait, 0 if wait else remaining, index, limit, remaining, reset))
-        wait, _, index, limit, remaining, reset = min(ranked)
-        return make_decision(self.policies[index], limit, remaining, -wait, reset, 0 if wait else delay, ticket)
+        if type(reply) is not bytes or len(reply) != self.reply_size:
+            raise failure(reply)
+        request.reply = reply
+        fits, now_s, now_ns = _VERDICT.unpack_from(reply)
+        now, at, delay = now_s * SECOND + now_ns, _VERDICT.size, 0
+        found: dict[int, tuple[int, int, int, int, int]] = {}  # by policy, in the order in which they rank
+        for index, (algorithm, _, segments, count, period, limit), _, until in self.counts:
+            due_s, due_ns, amount, wait_s, wait_ns, _, _ = _STANDING.unpack_from(reply, at)
+            cost, reset, wait, at = request.costs[index], due_s * SECOND + due_ns - now, 0, at + _STANDING.size
+            if algorithm in BUCKETS:
+                owed = reset * count + amount  # A token is `period` of these, and each nanosecond pays `count`.
+                remaining, reset = limit + -owed // period, reset + (amount > 0)
+                if cost and not fits:
+                    wait = max(-(((limit - cost) * period - owed) // count), 0)
+                if algorithm is Algorithm.LEAKY_BUCKET:
+                    ahead = -((cost * period * (fits and request.verb == HIT) - owed) // count)
+                    delay, wait = max(delay, ahead), max(wait, ahead if ahead > request.max_delay_ns else 0)
+            else:
+                remaining = limit - amount
+                if reset < 0 or (segments and not amount):  # Refunded to nothing, only an unaligned window stays open.
+                    reset = 0
+                if cost and not fits and cost > remaining:
+                    wait = max(wait_s * SECOND + wait_ns - now, 1)
+            if until != FOREVER:
+                left = max(until - self.now(), 1)
+                wait, reset = min(wait, left), min(reset, left)
+            if cost > limit:
+                wait = FOREVER
+            if index in found:
+                other = found[index]
+                wait, remaining, reset = max(wait, -other[0]), min(remaining, other[3]), max(reset, other[4])
+            if remaining < 0:
+                remaining = 0
+            found[index] = -wait, 0 if wait else remaining, index, remaining, reset
+        wait, _, index, remaining, reset = min(found.values())
+        if fits == bool(wait) or max(reset, -wait, delay) > FOREVER:
+            raise failure(reply)
+        policy = self.layout.policies[index]
+        return make_decision(policy, policy.limit, remaining, -wait, reset, 0 if wait else delay, request)
 
 
-def to_settle(ticket: Ticket, costs: tuple[int, ...]) -> Request:
-    receipts = (standing[-1] for standing in _STANDING.iter_unpack(ticket.answer))
-    corrections = (
-        _CORRECTION.pack(*divmod(max(real - charged, 0), SECOND), max(charged - real, 0), receipt)
-        for real, charged, receipt in zip(costs, ticket.costs, receipts, strict=True)
-    )
-    return Request(ticket.names, bytes([_SETTLE]) + b"".join(corrections), 0)
+def corrections(hit: Request, costs: Costs, codec: Codec) -> list[Request]:
+    """A refund goes to the values that the hit was charged to, and a further charge to those of `codec`."""
+    differences = [real - charged for real, charged in zip(costs, hit.costs, strict=True)]
+    less, more = (tuple(max(sign * difference, 0) for difference in differences) for sign in (-1, 1))
+    both = Request(hit.codec, REFUND, hit.label, less, hit=hit), Request(codec, CHARGE, hit.label, more)
+    return [request for request in both if any(request.costs)]
 
 
-def _unreadable(cause: bytes) -> Failure:
-    return Failure(UNREADABLE, f"fastlimit cannot read a key's value in Redis: {cause.decode(errors='replace')}")
+def verdict(reply: Any) -> bool:
+    if reply == 1 or reply == 0:
+        return bool(reply)
+    raise failure(reply)
 
 
-def _rule(index: int, versions: list[_Version]) -> bytes:
-    algorithm, _, segments, count, period, limit = versions[0].numbers[index]
-    span, part = divmod(limit * period, count) if algorithm in _BUCKETS and count else (0, 0)
-    rule = _RULE.pack(algorithm, segments, limit, *divmod(span, SECOND), part)
-    for identifier, numbers, by_server, instant in versions:
-        rate = numbers[index].rate_count, *divmod(numbers[index].period_ns, SECOND)
-        rule += _VERSION.pack(identifier, *rate, by_server, *divmod(instant, SECOND))
-    return rule
+def failure(reply: Any) -> StoreError:
+    return StoreError(reply.text if isinstance(reply, Failure) else "the server's reply is not one that Redis gives")
+
+
+def _remember(cache: dict[Any, Any], key: object, value: Any) -> Any:
+    if len(cache) >= _MAX_CACHED:
+        cache.clear()
+    cache[key] = value
+    return value
+
+
+def _rule(rule: Rule, request: Request, cost: int, since: int) -> bytes:
+    """Its `room` is the most that the key may have spent, if the cost is to fit."""
+    algorithm, _, segments, count, period, limit = rule
+    room = _ANY_ROOM if request.verb >= CHARGE or not cost else limit - cost
+    if algorithm not in BUCKETS:
+        return _TALLY.pack(algorithm, min(cost, _MAX_AMOUNT) if limit else 0, room, *divmod(period, SECOND), segments)
+    room *= period
+    if algorithm is Algorithm.LEAKY_BUCKET:
+        room, cost = min(room, request.max_delay_ns * count), 0 if request.verb == REFUND else cost
+    (price, price_part), (room, room_part) = divmod(cost * period, count), divmod(room, count)
+    rate = count.to_bytes(5), *divmod(period, SECOND)
+    times = *divmod(price, SECOND), price_part, *divmod(room, SECOND), room_part, *divmod(since, SECOND)
+    return _BUCKET.pack(algorithm, *rate, count, cost, *times)

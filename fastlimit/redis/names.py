@@ -1,40 +1,66 @@
-"""The names of a limiter's keys in Redis. Every release must agree on them."""
+"""The names of a limiter's values in Redis. Every release must agree on them."""
 
 import hashlib
 import re
+from collections import Counter
 from urllib.parse import quote
 
-from fastlimit.policies import Policy, identity
+from fastlimit._checks import DAY, SECOND
+from fastlimit.policies import Policy, Rule, identity
+
+Pattern = tuple[bytes, ...]  # A key's label joins these into a name. A global budget's has one piece.
 
 _LONGEST_KEY = 200  # bytes; a longer one is named by its digest
+_LONGEST_NAME = 64
+_UNITS = {"d": DAY, "h": 3600 * SECOND, "m": 60 * SECOND, "s": SECOND, "ms": 10**6, "ns": 1}
 
 
-def hash_tag(name: bytes) -> bytes:
-    """The first braces and what is in them, by which a cluster or a proxy places the name."""
-    return name[name.index(b"{") : name.index(b"}") + 1]
+def label_of(key: bytes) -> bytes:
+    """What stands for a key in names. It is never empty and has no closing brace, so it can be a hash tag."""
+    if len(key) > _LONGEST_KEY:
+        return b"#" + hashlib.sha256(key).hexdigest().encode()
+    return b":" + key.replace(b"%", b"%25").replace(b"}", b"%7D")
+
+
+def codes_of(rules: list[Rule]) -> list[bytes]:
+    """What each policy is known by within a name: its kind, period and segments, and its order among those alike."""
+    codes, seen = [], Counter[tuple[str, bool]]()
+    for rule in rules:
+        unit = next(unit for unit, length in _UNITS.items() if rule.period_ns % length == 0)
+        code = f"{'tkwl'[rule.algorithm]}{rule.period_ns // _UNITS[unit]}{unit}{rule.segments or ''}"
+        seen[code, rule.is_global] += 1
+        order = seen[code, rule.is_global]
+        codes.append((code if order == 1 else f"{code}.{order}").encode())
+    return codes
 
 
 class Names:
-    """`prefix:name:digest:{:key}:policy`. A cluster places a name by what is in its first braces.
+    """A cluster or a proxy places a name by what is in its braces, and a script's names must be in one place.
 
-    A `per_key=False` budget must be on the same node as every key, so then `name:digest` is in braces too.
+    That is the key's label, unless the limiter has a global budget: then it is pinned to one place by its own name.
     """
 
     def __init__(self, prefix: str, name: str, policies: tuple[Policy, ...]) -> None:
-        limiter = f"{quote(name[:64], safe='', errors='surrogatepass')}:{identity(name, policies)[:12].hex()}"
-        if not all(policy.per_key for policy in policies):
-            limiter = f"{{{limiter}}}"
-        self.stem = f"{prefix}:{limiter}:".encode("utf-8", "surrogatepass")
-        self.pattern = re.sub(rb"[\\*?\[\]]", rb"\\\g<0>", self.stem) + b"*"
-        self.endings = [(policy.per_key, b":%d" % index) for index, policy in enumerate(policies)]
+        start = f"{prefix}:".encode("utf-8", "surrogatepass")
+        own = short = quote(name[:_LONGEST_NAME], safe="", errors="surrogatepass").encode()
+        if len(name) > _LONGEST_NAME:
+            own += b"#" + identity(name, ())[:12].hex().encode()
+        self.tag = None if all(policy.per_key for policy in policies) else own
+        self.spread_stem, self.pinned_stem = b"%b%b:{" % (start, own), b"%b{%b}" % (start, own)
+        first = b"%b:%b" % (short, identity(name, policies)[:12].hex().encode())
+        self.format_1_stem = start + (b"{%b}:" % first if self.tag else first + b":")
+        self.stems = self.spread_stem + b":", self.spread_stem + b"#", self.pinned_stem, self.format_1_stem
+        self.glob = b"*".join(re.sub(rb"[\\*?\[\]]", rb"\\\g<0>", piece) for piece in (start, short, b""))
 
-    def of(self, key: bytes) -> list[bytes]:
-        """One for each policy."""
-        if len(key) > _LONGEST_KEY:
-            own = b"%b{#%b}" % (self.stem, hashlib.sha256(key).hexdigest().encode())
-        else:
-            own = b"%b{:%b}" % (self.stem, key.replace(b"%", b"%25").replace(b"}", b"%7D"))
-        return [(own if per_key else self.stem + b"all") + ending for per_key, ending in self.endings]
+    def current(self, code: bytes, rule: Rule) -> Pattern:
+        if rule.is_global:
+            return (self.pinned_stem + code,)
+        return (self.pinned_stem, b":" + code) if self.tag else self.spread(code)
 
-    def owned_by(self, key: bytes) -> list[bytes]:
-        return [name for name, (per_key, _) in zip(self.of(key), self.endings, strict=True) if per_key]
+    def spread(self, code: bytes) -> Pattern:
+        return self.spread_stem, b"}" + code
+
+    def format_1(self, index: int, rule: Rule) -> Pattern:
+        return (b"%ball:%d" % (self.format_1_stem, index),) if rule.is_global else (
+            self.format_1_stem + b"{", b"}:%d" % index
+        )

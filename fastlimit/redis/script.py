@@ -1,20 +1,31 @@
 """The Lua script, put together from the files beside this one."""
 
+import re
 from functools import cache
 from importlib.resources import files
 
 from fastlimit.policies import Algorithm
-from fastlimit.redis.client.scripts import by_digest
+from fastlimit.redis.client.commands import by_digest
+
+_CONSTANT = re.compile(r'^local ([A-Z_]+) = ("[^"]*"|\S+)', re.MULTILINE)
+_USERS = {
+    "bucket": {Algorithm.TOKEN_BUCKET, Algorithm.LEAKY_BUCKET},
+    "expiry": {Algorithm.WINDOW, Algorithm.LOG},
+    "window": {Algorithm.WINDOW},
+    "log": {Algorithm.LOG},
+}
+
+
+def source_of(*parts: str) -> str:
+    """Constants are replaced by their values, since the server would allocate each one anew for every call."""
+    source = "".join(files("fastlimit.redis").joinpath("lua", f"{part}.lua").read_text() for part in parts)
+    source = re.sub(r"--.*", "", source)
+    constants = dict(_CONSTANT.findall(source))
+    return re.sub(r"\b[A-Z_]+\b", lambda word: constants.get(word[0], word[0]), _CONSTANT.sub("", source))
 
 
 @cache
-def script_for(algorithms: frozenset[Algorithm]) -> bytes:
+def script_for(algorithms: frozenset[Algorithm], *, counter: bool) -> bytes:
     """How a call begins. The server defines every function anew for each call, so unused parts are left out."""
-    users = {
-        "bucket": {Algorithm.TOKEN_BUCKET, Algorithm.LEAKY_BUCKET},
-        "window": {Algorithm.WINDOW, Algorithm.LOG},
-        "log": {Algorithm.LOG},
-    }
-    parts = ["numbers", "state", *(part for part in users if users[part] & algorithms), "requests"]
-    source = b"\n".join(files("fastlimit.redis").joinpath("lua", f"{part}.lua").read_bytes() for part in parts)
-    return by_digest(source)
+    used = (part for part, users in _USERS.items() if users & algorithms)
+    return by_digest(source_of(*["counter"] * counter, "numbers", "call", *used, "reply").encode())

@@ -1,8 +1,10 @@
 """Where the servers are and how to log in to them, read from a URL or from a redis-py client."""
 
+import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,21 +24,18 @@ _OTHERS_OPTIONS = {
     *("max_connections", "protocol", "decode_responses"),
 }
 _TLS_SWITCHES = ("ssl_cert_reqs", "ssl_check_hostname")  # the options for which None or False is not the default
+_SOCKET_OPTIONS = ("socket_keepalive", "socket_keepalive_options", "socket_type", "socket_read_size")
+_CLIENT_OPTIONS = (*_LOGIN_OPTIONS, *_SOCKET_OPTIONS, "redis_connect_func")
+_CLUSTER_OPTIONS = ("ssl", "max_connections", "response_callbacks")  # which are not for its connections
 _TLS_CLASSES = (redis.SSLConnection, redis.asyncio.SSLConnection)
-_STOCK_CLASSES = (
-    *_TLS_CLASSES,
-    *(redis.Connection, redis.UnixDomainSocketConnection),
-    *(redis.asyncio.Connection, redis.asyncio.UnixDomainSocketConnection),
-    *(redis.sentinel.SentinelManagedConnection, redis.sentinel.SentinelManagedSSLConnection),
-    *(redis.asyncio.sentinel.SentinelManagedConnection, redis.asyncio.sentinel.SentinelManagedSSLConnection),
-)
+_SENTINEL_CLASSES = (redis.sentinel.SentinelManagedConnection, redis.asyncio.sentinel.SentinelManagedConnection)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Server:
     address: Address
     tls: bool
-    options: Mapping[str, Any] = field(repr=False)  # for a redis-py connection
+    options: Mapping[str, Any] = field(repr=False)  # for a redis-py connection, and its class if no other will do
 
     def __str__(self) -> str:
         return self.address if isinstance(self.address, str) else "{}:{}".format(*self.address)
@@ -79,18 +78,19 @@ def read_url(url: str, store_options: dict[str, Any]) -> Settings:
     cluster = given.pop("cluster", "false")
     if cluster not in ("true", "false"):
         raise ValueError(f"the store's cluster must be true or false, not {cluster!r}")
-    connection_class = given.pop("connection_class", redis.Connection)
-    if connection_class is redis.SSLConnection:  # redis-py 5 would not check the name
+    kind = given.pop("connection_class", redis.Connection)
+    if kind is redis.SSLConnection:  # redis-py 5 would not check the name
         demand = given["ssl_cert_reqs"] = given.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
         given.setdefault("ssl_check_hostname", demand != "none")
-    server = _server(given, connection_class)
-    for name in given.keys() - {"host", "port", "path", *_LOGIN_OPTIONS, *_OTHERS_OPTIONS, *server.options}:
+    server = _server({name: given[name] for name in given.keys() - _OTHERS_OPTIONS}, kind)
+    tls_options = [name for name in server.options if name.startswith("ssl_")]
+    for name in given.keys() - {"host", "port", "path", *_LOGIN_OPTIONS, *_OTHERS_OPTIONS, *tls_options}:
         raise ValueError(
             f"this store has no option {name!r}, only {', '.join(store_options)}, cluster, db, client_name and, "
             "with rediss://, ssl_*"
         )
     try:  # or a mistake would pass for an outage at each call
-        connection_class(**server.options)
+        kind(**{name: server.options[name] for name in server.options.keys() - {"connection_class"}})
     except (redis.RedisError, TypeError) as error:
         raise ValueError(f"redis-py refuses the URL's options: {error}") from None
     return Settings(server, (server,) if cluster == "true" else ())
@@ -99,16 +99,22 @@ def read_url(url: str, store_options: dict[str, Any]) -> Settings:
 def read_client(client: Any) -> Settings:
     if isinstance(client, redis.RedisCluster | redis.asyncio.RedisCluster):
         nodes: Any = client.nodes_manager
-        options = nodes.connection_kwargs
-        connection_class = options.get("connection_class", redis.Connection)
+        # The cluster's own hook prepares a connection for its parser and its replicas, and then calls the user's.
+        hook = getattr(client, "user_on_connect_func", None)
+        options = {**nodes.connection_kwargs, "redis_connect_func": hook and partial(_log_in_and_call, hook)}
+        kind = options.pop("connection_class", redis.SSLConnection if options.get("ssl") else redis.Connection)
         seed_nodes = tuple(
-            _server({**options, "host": node.host, "port": node.port}, connection_class)
-            for node in nodes.startup_nodes.values()
+            _server({**options, "host": node.host, "port": node.port}, kind) for node in nodes.startup_nodes.values()
         )
         return Settings(seed_nodes[0], seed_nodes, remap=nodes.address_remap)
     if not isinstance(client, redis.Redis | redis.asyncio.Redis):
         raise TypeError(f"expected a URL or a redis-py client, not {type(client).__name__}")
     pool: Any = client.connection_pool
+    if any({"get_connection", "make_connection"} & vars(base).keys() for base in _own_classes(type(pool))):
+        raise ValueError(
+            f"RedisStore opens its own connections, so it would bypass {type(pool).__name__}. Give it a URL, or a "
+            "client with one of redis-py's pools, whose connection_class may be your own."
+        )
     server = _server(pool.connection_kwargs, pool.connection_class)
     if not hasattr(pool, "sentinel_manager"):
         return Settings(server)
@@ -118,17 +124,55 @@ def read_client(client: Any) -> Settings:
     return Settings(server, sentinels, pool.service_name)
 
 
-def _server(given: Mapping[str, Any], connection_class: type) -> Server:
-    if connection_class not in _STOCK_CLASSES:
-        raise ValueError(
-            "RedisStore opens its own connections to the client's address, so it cannot use the connection_class "
-            f"{getattr(connection_class, '__name__', 'that was given')}. Give it a URL or a client with one of "
-            "redis-py's own classes; in place of fakeredis, use store='memory://'."
-        )
-    tls = bool(given.get("ssl")) or issubclass(connection_class, _TLS_CLASSES)
+def connection_class(server: Server, flavour: Any) -> type | None:
+    """Of `flavour`, which is the module redis or redis.asyncio. None if it has no class for the server's options."""
+    if kind := server.options.get("connection_class"):
+        return kind if inspect.iscoroutinefunction(kind.connect) == (flavour is redis.asyncio) else None
+    return _stock_class(flavour, server.address, server.tls)
+
+
+def _stock_class(flavour: Any, address: Address, tls: bool) -> Any:
+    if isinstance(address, str):
+        return flavour.UnixDomainSocketConnection
+    return flavour.SSLConnection if tls else flavour.Connection
+
+
+def _server(given: Mapping[str, Any], kind: Any) -> Server:
+    address = given.get("path") or (given.get("host", "localhost"), int(given.get("port", 6379)))
+    tls, own_classes = issubclass(kind, _TLS_CLASSES), _own_classes(kind)
+    if any(base.__module__.startswith("fakeredis") for base in own_classes):
+        raise ValueError(f"the connection_class {kind.__name__} cannot run fastlimit's script; use store='memory://'")
+    if own_classes and issubclass(kind, _SENTINEL_CLASSES):
+        raise ValueError(f"RedisStore asks Sentinel itself, so derive {kind.__name__} from a plain connection class")
     options = {
         name: value
         for name, value in given.items()
-        if (name in _LOGIN_OPTIONS or (tls and name.startswith("ssl_"))) and (value or name in _TLS_SWITCHES)
+        if (name in _CLIENT_OPTIONS or (tls and name.startswith("ssl_")))
+        and (value or name in _TLS_SWITCHES or (name, value) == ("socket_keepalive", False))
+        and type(value) is not object  # which is how redis-py marks a default
     }
-    return Server(given.get("path") or (given.get("host", "localhost"), int(given.get("port", 6379))), tls, options)
+    if getattr(given.get("driver_info"), "formatted_name", given.get("lib_name")) not in (None, "", "redis-py"):
+        options |= {name: given[name] for name in ("driver_info", "lib_name", "lib_version") if name in given}
+    is_async = inspect.iscoroutinefunction(kind.connect)
+    own, other = (_stock_class(flavour, address, tls) for flavour in (redis, redis.asyncio)[:: -1 if is_async else 1])
+    if own_classes:
+        extra = {name: given[name] for name in given.keys() - _parameters(own) - {"connection_pool", *_CLUSTER_OPTIONS}}
+        options |= {**extra, "connection_class": kind}
+    elif "redis_connect_func" in options or options.keys() - _parameters(other):
+        options["connection_class"] = own
+    return Server(address, tls, options)
+
+
+def _own_classes(kind: type) -> list[type]:
+    """The class and its bases, but for those of redis-py and Python."""
+    return [base for base in kind.__mro__ if base.__module__.split(".")[0] not in ("redis", "builtins", "abc", "typing")]
+
+
+@cache
+def _parameters(kind: Any) -> set[str]:
+    return {name for base in kind.__mro__[:-1] for name in inspect.signature(base.__init__).parameters}
+
+
+def _log_in_and_call(hook: Callable[[Any], None], connection: Any) -> None:
+    connection.on_connect()
+    hook(connection)

@@ -6,10 +6,11 @@ from weakref import WeakValueDictionary
 
 from fastlimit._checks import DAY, SECOND, Seconds, nanoseconds
 from fastlimit.backend import Backend
-from fastlimit.clock import ManualClock
+from fastlimit.clock import ManualClock, reader
 from fastlimit.fallback import FallbackBackend, OnError
 from fastlimit.memory import MemoryStore
 from fastlimit.policies import Policy
+from fastlimit.refusals import RefusalsBackend
 from fastlimit.store import Store
 
 # Modules that need redis-py are imported only when a store is made, because it is an optional extra.
@@ -79,32 +80,22 @@ class RedisStore(Store):
 
         self._settings, self._prefix, self._timeout, self._on_error = state
         self._origin = os.urandom(16).hex()  # clients' settings cannot be compared, so only copies are alike
-        self._router, self._threads, self._loops = (
-            Router(self._settings, self._timeout),
-            ThreadConnections(),
-            LoopConnections(),
-        )
+        self._router, self._threads = Router(self._settings, self._timeout), ThreadConnections()
+        self._loops = LoopConnections(self._threads)
 
     def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
-        return self._backend(policies, name, clock, as_update=True)
-
-    def _reopen(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
-        return self._backend(policies, name, clock, as_update=False)
-
-    def _backend(
-        self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None, *, as_update: bool
-    ) -> Backend:
         from fastlimit.redis.backend import RedisBackend
         from fastlimit.redis.codec import Codec
+        from fastlimit.redis.layout import Layout
         from fastlimit.redis.names import Names
 
         assert name
-        codec, names = Codec(policies, clock, as_update=as_update), Names(self._prefix, name, policies)
-        backend = RedisBackend(codec, names, self._router, self._threads, self._loops)
-        if self._on_error == "raise":
-            return backend
-        local = MemoryStore()._open(policies, name, clock) if self._on_error == "local" else None
-        return FallbackBackend(backend, name, self._on_error, local)
+        layout = Layout.new(Names(self._prefix, name, policies), policies, reader(clock)())
+        backend: Backend = RedisBackend(Codec(layout, clock), self._router, self._threads, self._loops)
+        if self._on_error != "raise":
+            local = MemoryStore()._open(policies, name, clock) if self._on_error == "local" else None
+            backend = FallbackBackend(backend, name, self._on_error, local)
+        return RefusalsBackend(backend, name)
 
     def __repr__(self) -> str:
         options = f"prefix={self._prefix!r}, timeout={self._timeout}, on_error={self._on_error!r}"

@@ -1,28 +1,31 @@
 """Running steps on an event loop.
 
-They are driven by callbacks rather than by a task. That saves two turns of the loop in each round trip, and nothing
-can cancel an exchange half way.
+Each run has a task of its own, so that a caller who is cancelled leaves no exchange half done. That task outlasts its
+own cancellation too: a loop that shuts down cancels every task, and refunds must still reach the server.
 """
 
 import asyncio
 import os
 import weakref
-from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections import defaultdict
+from collections.abc import AsyncGenerator
 from contextlib import suppress
-from functools import partial
 from time import monotonic
 from typing import Any
 
 import redis.asyncio
 
-from fastlimit.redis.client.connections import Outcome, Pool, describe, new_connection, watch_for_input
-from fastlimit.redis.client.resp import UNANSWERED, UNCONNECTED, UNSENT, Failure, parse
+from fastlimit.redis.client import threads
+from fastlimit.redis.client.commands import UNANSWERED, UNCONNECTED, UNSENT, Failure
+from fastlimit.redis.client.connections import Outcome, describe, error_reply, inherited, new_connection, spoils
 from fastlimit.redis.client.routing import Exchange, Steps
+from fastlimit.redis.settings import Server, connection_class
 
 _TICK = 0.001  # seconds; uvloop does not sleep at all for much less
-_MAX_EXCHANGES = 32  # at once on a loop, and so connections to each server
+_TURNS_TO_NOTICE = 3  # of the loop, from input on a socket to the task that reads it
+_MAX_RUNS = 32  # at once on a loop, and so connections to each server
 _MAX_IDLE_LOOPS = 32  # that keep their connections; one that is dropped unclosed looks just like one between two runs
+_CAN_READ = "can_read" if hasattr(redis.asyncio.Connection, "can_read") else "can_read_destructive"
 
 LoopId = tuple[int, asyncio.AbstractEventLoop]
 
@@ -32,168 +35,171 @@ def loop_id() -> LoopId:
     return os.getpid(), asyncio.get_running_loop()
 
 
-class _Connection(asyncio.Protocol):
-    def __init__(self, writer: asyncio.StreamWriter, pool: "Pool[_Connection]") -> None:
-        self.writer, self.pool = writer, pool  # a writer closes its transport when it is dropped
-        self.transport, self.loop = writer.transport, asyncio.get_running_loop()
-        self.has_input = watch_for_input(writer.get_extra_info("socket").fileno())
-        self.pending: tuple[Exchange, Callable[[Outcome], None]] | None = None
-        self.received, self.deadline, self.watched = b"", 0.0, False
-        self.transport.set_protocol(self)
+class _Watchdog:
+    """Cancels the current task once the server has added nothing to `replies` for `timeout`."""
 
-    def is_usable(self) -> bool:
-        return not (self.transport.is_closing() or self.has_input())
+    __slots__ = ("expired", "loop", "replies", "task", "timeout", "timer")
 
-    def close(self) -> None:
-        if not self.loop.is_closed():
-            self.transport.abort()
+    def __init__(self, loop: asyncio.AbstractEventLoop, replies: list[Any], timeout: float) -> None:
+        self.loop, self.replies, self.timeout, self.expired = loop, replies, timeout, False
+        self.task = asyncio.current_task(loop)
+        self.timer = loop.call_later(timeout, self.check, 0, _TURNS_TO_NOTICE)
 
-    def exchange(self, step: Exchange, then: Callable[[Outcome], None]) -> None:
-        self.pending, self.received, self.deadline = (step, then), b"", monotonic() + step.timeout
-        self.transport.write(b"".join(step.commands))
-        if not self.watched:  # one timer serves all the exchanges of a busy connection
-            self.watched = True
-            self.loop.call_later(step.timeout, self._check_deadline)
-
-    def data_received(self, data: bytes) -> None:
-        if not self.pending:
-            return self.close()
-        self.received += data
-        try:
-            outcome: Outcome | None = parse(self.received, len(self.pending[0].commands))
-        except ValueError as error:
-            outcome = Failure(UNANSWERED, str(error))
-        if outcome:
-            self._finish(outcome)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._finish(Failure(UNANSWERED, str(exc or "the connection was closed")))
-
-    def _check_deadline(self) -> None:
-        left = self.deadline - monotonic()
-        self.watched = bool(self.pending and (left > 0 or self.has_input()))  # a late loop is not a late server
-        if self.watched:
-            self.loop.call_later(max(left, _TICK), self._check_deadline)
-        else:
-            self._finish(Failure(UNANSWERED, "timed out"))
-
-    def _finish(self, outcome: Outcome) -> None:
-        if self.pending:
-            (step, then), self.pending = self.pending, None
-            self.pool.give_back(step.server, self, outcome)
-            then(outcome)
-
-
-class _Operation:
-    """One run of steps. Cancelling `done` stops it once the exchange under way has ended."""
-
-    def __init__(self, steps: Steps[None], state: "_LoopState") -> None:
-        self.steps, self.state, self.loop = steps, state, state.loop
-        self.done: asyncio.Future[None] = self.loop.create_future()
-        state.operations.add(self)
-
-    def advance(self, outcome: Outcome | None = None) -> None:
-        if self.done.cancelled():
-            return self._end(None)
-        try:
-            step = self.steps.send(outcome)
-        except StopIteration:
-            return self._end(None)
-        except BaseException as error:
-            return self._end(error)
-        if not isinstance(step, Exchange):
-            self.loop.call_later(step, self.advance)
-        elif outcome and self.state.waiting:  # an operation that never ends must not keep its turn
-            self.state.waiting.append(partial(self._exchange, step))
-            self.state.pass_turn()
-        else:
-            self._exchange(step)
-
-    def _exchange(self, step: Exchange) -> None:
-        if connection := self.state.pool.take(step.server):
-            connection.exchange(step, self.advance)
-        elif not step.may_connect:
-            self.advance(UNCONNECTED)
-        else:
-            self.connecting = self.loop.create_task(_connect(step, self.state.pool))
-            self.connecting.add_done_callback(lambda task: self._connected(task, step))
-
-    def _connected(self, task: "asyncio.Task[_Connection]", step: Exchange) -> None:
-        if task.cancelled():  # the loop is shutting down
-            self.done.cancel()
-            self._end(None)
-        elif error := task.exception():
-            self.advance(Failure(UNSENT, describe(error, step.server)))
-        else:
-            task.result().exchange(step, self.advance)
-
-    def _end(self, error: BaseException | None) -> None:
-        self.state.operations.discard(self)
-        self.state.pass_turn()
-        self.steps.close()
-        if not self.done.cancelled():
-            self.done.set_exception(error) if error else self.done.set_result(None)
-        if isinstance(error, KeyboardInterrupt | SystemExit):
-            raise error
-
-
-async def _connect(step: Exchange, pool: Pool[_Connection]) -> _Connection:
-    opener = new_connection(redis.asyncio, step.server, step.timeout)
-    try:
-        await opener.connect()
-        connection = _Connection(opener._writer, pool)
-        opener._reader = opener._writer = None
-    finally:
-        await opener.disconnect(nowait=True)
-    return connection
+    def check(self, seen: int, turns: int) -> None:
+        if len(self.replies) > seen:
+            self.timer = self.loop.call_later(self.timeout, self.check, len(self.replies), _TURNS_TO_NOTICE)
+        elif turns:  # A late loop is not a late server.
+            self.timer = self.loop.call_later(_TICK, self.check, seen, turns - 1)
+        elif self.task:
+            self.expired = True
+            self.task.cancel()
 
 
 class _LoopState:
     """What a store has on one loop."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop, self.pool = loop, Pool[_Connection]()
-        self.operations: set[_Operation] = set()
-        self.free_turns = _MAX_EXCHANGES
-        self.waiting: deque[Callable[[], None]] = deque()  # with no timeout: a crowd is not an outage
+    def __init__(self, loop: asyncio.AbstractEventLoop, blocking: threads.ThreadConnections) -> None:
+        self.loop, self.blocking = loop, blocking
+        self.idle: defaultdict[Server, list[tuple[Any, float]]] = defaultdict(list)  # each with when it was last used
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.turns = asyncio.Semaphore(_MAX_RUNS)  # with no timeout: a crowd is not an outage
 
-    def in_turn(self, go: Callable[[], None]) -> None:
-        if self.free_turns:
-            self.free_turns -= 1
-            go()
-        else:
-            self.waiting.append(go)
+    async def run(self, steps: Steps[None], done: "asyncio.Future[None] | None") -> None:
+        """Cancelling `done` stops it once the exchange under way has ended."""
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(0)  # `start` runs it to here, since a task that is cancelled sooner never begins.
+        while True:
+            with suppress(asyncio.CancelledError):
+                await self.turns.acquire()
+                break
+        try:
+            step = next(steps)
+            while not (done and done.cancelled()):
+                try:
+                    outcome = await (self.exchange(step) if isinstance(step, Exchange) else asyncio.sleep(step))
+                except asyncio.CancelledError:
+                    continue  # Nothing had been sent.
+                step = steps.send(outcome)
+        except Exception as error:
+            if done and not done.cancelled():
+                done.set_result(None) if isinstance(error, StopIteration) else done.set_exception(error)
+        finally:
+            self.turns.release()
+            self.tasks.discard(asyncio.current_task(self.loop))
 
-    def pass_turn(self) -> None:
-        if self.waiting:
-            self.loop.call_soon(self.waiting.popleft())
-        else:
-            self.free_turns += 1
+    async def exchange(self, step: Exchange) -> Outcome:
+        """Raises CancelledError only if nothing has been sent."""
+        idle = self.idle[step.server]
+        if not (connection := await _take(idle)):
+            if not (kind := connection_class(step.server, redis.asyncio)):
+                return await self.exchange_in_thread(step)
+            if not step.may_connect:
+                return UNCONNECTED
+            try:
+                connection = await _connect(kind, step)
+            except Exception as error:  # even a credential provider's own
+                return Failure(UNSENT, describe(error, step.server))
+        replies: list[Any] = []
+        outcome: Outcome = replies
+        watchdog = _Watchdog(self.loop, replies, step.timeout)
+        try:
+            await connection.send_packed_command([b"".join(step.commands)], check_health=False)
+            while len(replies) < len(step.commands):
+                try:
+                    replies.append(await connection.read_response(disconnect_on_error=False))
+                except redis.ResponseError as error:
+                    replies.append(error_reply(error))
+                except asyncio.CancelledError:
+                    if watchdog.expired:
+                        raise
+        except asyncio.CancelledError:
+            outcome = Failure(UNANSWERED, "timed out")
+        except Exception as error:
+            outcome = Failure(UNANSWERED, describe(error, step.server))
+        finally:
+            watchdog.timer.cancel()
+        idle.append((connection, monotonic()))
+        if spoils(outcome):
+            await _close_all(idle)
+        return outcome
+
+    async def exchange_in_thread(self, step: Exchange) -> Outcome:
+        """For a client with settings that only blocking connections have."""
+        outcome = self.loop.run_in_executor(None, threads.exchange, self.blocking.pool(), step)
+        while not outcome.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([outcome])
+        return outcome.result()
 
     async def close_at_the_end(self) -> AsyncGenerator[None]:
         """A loop finishes async generators when they are dropped and when it shuts down. It has no other such hook."""
         try:
             yield
         finally:
-            while self.operations:  # such as refunds for the tasks that shutting down has cancelled
+            while self.tasks:  # such as refunds for the tasks that shutting down has cancelled
                 await asyncio.sleep(_TICK)
-            self.pool.close()
+            for idle in list(self.idle.values()):
+                await _close_all(idle)
+
+
+async def _connect(kind: type, step: Exchange) -> Any:
+    connection = new_connection(kind, step)
+    try:
+        await connection.connect()
+    except BaseException:
+        await _close_all([(connection, 0)])
+        raise
+    connection.socket_timeout = None  # redis-py would take a late loop for a late server.
+    return connection
+
+
+async def _take(idle: list[tuple[Any, float]]) -> Any:
+    """An idle connection has input only if the server has closed it."""
+    if idle and monotonic() - idle[-1][1] > _TICK:  # The loop may not have looked at its sockets since.
+        for _ in range(_TURNS_TO_NOTICE - 1):
+            await asyncio.sleep(0)
+    while idle:
+        connection, _ = taken = idle.pop()
+        try:
+            if not await getattr(connection, _CAN_READ)():
+                return connection
+        except (redis.RedisError, OSError, asyncio.CancelledError):
+            pass
+        await _close_all([taken])
+    return None
+
+
+async def _close_all(idle: list[tuple[Any, float]]) -> None:
+    doomed, idle[:] = idle[:], []
+    for connection, _ in doomed:
+        with suppress(Exception, asyncio.CancelledError):
+            await connection.disconnect(nowait=True)
+
+
+def _retire(states: dict[LoopId, Any]) -> None:
+    inherited.extend(state for (process, _), state in list(states.items()) if process != os.getpid())
+    states.clear()
 
 
 class LoopConnections:
     """A store's connections for each event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, blocking: threads.ThreadConnections) -> None:
+        self.blocking = blocking
         self.states: dict[LoopId, tuple[_LoopState, Any]] = {}
-        weakref.finalize(self, self.states.clear).atexit = False  # before the collector can find open transports
+        weakref.finalize(self, _retire, self.states).atexit = False  # before the collector can find open transports
 
-    def start(self, steps: Steps[None]) -> "asyncio.Future[None]":
-        """The first step is taken at once, unless many operations are under way."""
+    async def run(self, steps: Steps[None]) -> None:
         here = loop_id()
+        self.start(steps, here, done := here[1].create_future())
+        await done
+
+    def start(self, steps: Steps[None], here: LoopId, done: "asyncio.Future[None] | None" = None) -> None:
+        """The first step is taken in the loop's next turn at the soonest, whatever task factory it has."""
         state, _ = self.states.get(here) or self._add(here)
-        operation = _Operation(steps, state)
-        state.in_turn(operation.advance)
-        return operation.done
+        run = state.run(steps, done)
+        run.send(None)
+        state.tasks.add(asyncio.Task(run, loop=state.loop))
 
     def _add(self, here: LoopId) -> tuple[_LoopState, Any]:
         process, loop = here
@@ -202,7 +208,7 @@ class LoopConnections:
         for age, old in enumerate(reversed(idle)):
             if old.is_closed() or age >= _MAX_IDLE_LOOPS:
                 self.states.pop((process, old), None)
-        state = _LoopState(loop)
+        state = _LoopState(loop, self.blocking)
         closer = state.close_at_the_end()
         with suppress(StopIteration):
             closer.asend(None).send(None)  # to its yield

@@ -7,14 +7,14 @@ sent again only if it is known not to have run.
 import random
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, TypeVar
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from fastlimit.redis.client.resp import UNCONNECTED, UNSENT, Failure, command
-from fastlimit.redis.client.scripts import with_source
+from fastlimit.redis.client.commands import UNCONNECTED, UNSENT, Failure, command, with_source
 from fastlimit.redis.settings import Address, Server, Settings
 
 
@@ -36,6 +36,7 @@ Label = TypeVar("Label")
 _MAX_RESENDS = 10
 _SEED_NODES_ASKED = 3  # in one search, which takes a timeout at most
 _SEARCH_INTERVAL = 0.1  # seconds
+_WRONG_SHAPE = (TypeError, ValueError, LookupError, AttributeError)  # what reading a strange reply raises
 
 
 def positions(labels: Iterable[Label]) -> dict[Label, list[int]]:
@@ -80,14 +81,19 @@ class Router:
             yield from self._search()
         return list({owner: slot for slot, owner in enumerate(self.owners)}.values())
 
-    def send(self, slot: int, message: bytes) -> Steps[Any]:
-        """The reply to one command, or a Failure."""
-        known = None if self.in_doubt else self.owners[slot]
-        (reply,) = yield from self._deliver(known or (yield from self._find(slot)), [(slot, message)])
-        return reply
+    def is_one_node_of_several(self) -> Steps[bool]:
+        """Whether a cluster has been taken for one server."""
+        (ranges,) = [None] if self.seed_nodes else (yield from self.send([(0, command(b"CLUSTER", b"SLOTS"))]))
+        with suppress(*_WRONG_SHAPE):
+            return type(ranges) is list and len({(host, port) for _, _, (host, port, *_), *_ in ranges}) > 1
+        return False
 
-    def send_all(self, messages: Sequence[Message]) -> Steps[list[Any]]:
-        """The same for commands whose order does not matter, with one round trip to each server."""
+    def send(self, messages: list[Message]) -> Steps[list[Any]]:
+        """Each command's reply or Failure, with one round trip to each server. Those for one slot keep their order."""
+        if len(messages) == 1 or (messages and not self.is_cluster):
+            slot = messages[0][0]
+            known = None if self.in_doubt else self.owners[slot]
+            return (yield from self._deliver(known or (yield from self._find(slot)), messages))
         replies: list[Any] = [None] * len(messages)
         for indices in positions(self.owners[slot] for slot, _ in messages).values():
             share = [messages[index] for index in indices]
@@ -136,9 +142,9 @@ class Router:
             target = server
             messages = [(slot, with_source(message)) for slot, message in messages[:copies]] + messages[copies:]
         elif code in ("MOVED", "ASK") and self.is_cluster:
-            host, _, port = failure.text.split()[2].rpartition(":")
-            target, asking = self._server_at(host, int(port), server), code == "ASK"
-            if not asking:
+            host, _, port = failure.text.split()[-1].rpartition(":")
+            target, asking = self._server_at(host, int(port), server) if port.isdecimal() else None, code == "ASK"
+            if target and not asking:
                 self.owners[slot], self.in_doubt = target, True
         elif code == "TRYAGAIN":  # the slot is on its way to another node
             yield self.timeout / _MAX_RESENDS
@@ -187,17 +193,18 @@ class Router:
         service, seed_nodes = self.settings.service, self.seed_nodes
         question = (b"SENTINEL", b"GET-MASTER-ADDR-BY-NAME", service.encode()) if service else (b"CLUSTER", b"SLOTS")
         self.next_search = monotonic() + self.timeout  # while one caller searches, the rest go on
-        asked = sorted(seed_nodes, key=lambda seed_node: (seed_node in self.backoffs, random.random()))[
-            :_SEED_NODES_ASKED
-        ]
+        asked = sorted(seed_nodes, key=lambda node: (node in self.backoffs, random.random()))[:_SEED_NODES_ASKED]
         for seed_node in asked:
             (reply,) = yield from self._exchange(seed_node, (command(*question),), self.timeout / len(asked))
-            if service and reply and not isinstance(reply, Failure):
-                reply = yield from self._unless_replica(reply, seed_node)
-            if reply and not isinstance(reply, Failure):
-                self._learn(reply, seed_node)
-                self.in_doubt, self.next_search = False, monotonic() + _SEARCH_INTERVAL
-                return None
+            try:
+                if service and reply and not isinstance(reply, Failure):
+                    reply = yield from self._unless_replica(reply, seed_node)
+                if reply and not isinstance(reply, Failure):
+                    self._learn(reply, seed_node)
+                    self.in_doubt, self.next_search = False, monotonic() + _SEARCH_INTERVAL
+                    return None
+            except _WRONG_SHAPE:
+                reply = Failure(UNSENT, f"the reply of {seed_node} is not one that Redis gives")
         return Failure(UNSENT, f"cannot find {self.settings}: {reply.text if reply else 'it is not known there'}")
 
     def _unless_replica(self, address: list[bytes], sentinel: Server) -> Steps[list[bytes] | Failure]:
@@ -217,7 +224,7 @@ class Router:
         seed_nodes = {seed_node.address: seed_node for seed_node in self.settings.seed_nodes}
         for first, last, *nodes in reply:
             servers = [self._server_at((host or b"").decode(), port, seed_node) for host, port, *_ in nodes]
-            self.owners[first : last + 1] = servers[:1] * (last + 1 - first)
+            self.owners[first : last + 1] = [servers[0]] * len(self.owners[first : last + 1])
             seed_nodes.update((server.address, server) for server in servers)
         self.seed_nodes = list(seed_nodes.values())
 

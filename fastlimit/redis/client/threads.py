@@ -1,99 +1,154 @@
 """Running steps in the calling thread."""
 
 import os
-import queue
-import socket
+import sys
+import threading
 import time
 import weakref
+from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 import redis
 
-from fastlimit.redis.client.connections import Outcome, Pool, describe, new_connection, watch_for_input
-from fastlimit.redis.client.resp import UNANSWERED, UNCONNECTED, UNSENT, Failure, parse
+from fastlimit.redis.client.commands import UNANSWERED, UNCONNECTED, UNSENT, Failure
+from fastlimit.redis.client.connections import Outcome, describe, error_reply, inherited, new_connection, spoils
 from fastlimit.redis.client.routing import Exchange, Result, Steps
+from fastlimit.redis.settings import Server, connection_class
 
-_READ_SIZE = 1 << 16
-_MAX_CONNECTIONS = 64  # to each server
+_MAX_CALLS = 64  # at once, and so connections to each server
+_RECHECK = 0.5  # seconds; a waiter's wake-up is lost if a signal interrupts the call that owes it
 
 
-class _Connection:
-    def __init__(self, step: Exchange) -> None:
-        opener = new_connection(redis, step.server, step.timeout)
+class _Pool:
+    """One process's idle connections and its callers. The atomicity of lists and dicts is all the locking it needs."""
+
+    def __init__(self) -> None:
+        self.process = os.getpid()
+        self.idle: defaultdict[tuple[Server, float], list[Any]] = defaultdict(list)  # by timeout too
+        self.line: list[object] = []  # all callers, in the order in which they came; the first ones run
+        self.asleep: dict[object, threading.Lock] = {}
+        _pools.add(self)
+
+    def wait_for_turn(self, caller: object) -> None:
+        """There is no timeout: a crowd is not an outage, and in an outage those ahead soon give up."""
+        alarm = threading.Lock()
+        alarm.acquire()
         try:
-            opener.connect()
-            self.socket: socket.socket = opener._sock
-            opener._sock = None
+            self.asleep[caller] = alarm
+            while caller not in self.line[:_MAX_CALLS]:
+                alarm.acquire(timeout=_RECHECK)
         finally:
-            opener.disconnect()
-        self.has_input = watch_for_input(self.socket.fileno())
+            self.asleep.pop(caller, None)
 
-    def is_usable(self) -> bool:
-        return not self.has_input()
-
-    def exchange(self, step: Exchange) -> list[Any]:
-        if self.socket.gettimeout() != step.timeout:
-            self.socket.settimeout(step.timeout)
-        self.socket.sendall(b"".join(step.commands))
-        received = b""
-        while more := self.socket.recv(_READ_SIZE):
-            received += more
-            if replies := parse(received, len(step.commands)):
-                return replies
-        raise ConnectionError("the connection was closed")
+    def wake(self) -> None:
+        for caller in self.line[:_MAX_CALLS]:
+            if alarm := self.asleep.pop(caller, None):
+                alarm.release()
 
     def close(self) -> None:
-        self.socket.close()
+        for idle in list(self.idle.values()):
+            _close_all(idle)
+
+    def retire(self) -> None:
+        self.close() if self.process == os.getpid() else inherited.append(self)
+
+
+_pools: "weakref.WeakSet[_Pool]" = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """Just after a fork, the descriptors are still what they were in the parent."""
+    for pool in list(_pools):
+        if pool.process == os.getppid():
+            pool.close()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_close_in_child)
 
 
 class ThreadConnections:
     """A store's connections for all threads. A forked child opens its own."""
 
     def __init__(self) -> None:
-        self.pool = Pool[_Connection]()
-        weakref.finalize(self, self.pool.close)
-        self._start_afresh()
+        self.pools: dict[int, _Pool] = {}  # by process
 
-    def _start_afresh(self) -> None:
-        self.pool.close()
-        # A quick semaphore. Its class is looked up now, as gevent may have replaced it since the import.
-        turns: queue.SimpleQueue[None] = queue.SimpleQueue()
-        for _ in range(_MAX_CONNECTIONS):
-            turns.put(None)
-        self.turns, self.process = turns, os.getpid()
+    def pool(self) -> _Pool:
+        if not (pool := self.pools.get(os.getpid())):
+            pool = self.pools.setdefault(os.getpid(), _Pool())
+            weakref.finalize(self, pool.retire)
+        return pool
 
     def run(self, steps: Steps[Result]) -> Result:
-        if self.process != os.getpid():
-            self._start_afresh()
-        turns, outcome = self.turns, None
-        turns.get()  # with no timeout: a crowd is not an outage, and in an outage those ahead soon give up
+        pool, outcome = self.pool(), None
+        # A signal's handler runs only after a call or at a jump back, so the line is left whenever it was joined.
         try:
+            pool.line.append(steps)
+            if len(pool.line) > _MAX_CALLS:
+                pool.wait_for_turn(steps)
             while True:
                 step = steps.send(outcome)
-                if isinstance(step, Exchange):
-                    outcome = self._exchange(step)
-                else:
-                    time.sleep(step)
+                outcome = exchange(pool, step) if isinstance(step, Exchange) else time.sleep(step)
         except StopIteration as finished:
             result: Result = finished.value
             return result
         finally:
-            turns.put(None)
+            pool.line.remove(steps)
+            if pool.asleep:
+                pool.wake()
 
-    def _exchange(self, step: Exchange) -> Outcome:
+
+def exchange(pool: _Pool, step: Exchange) -> Outcome:
+    idle = pool.idle[step.server, step.timeout]
+    if not (connection := _take(idle)):
+        if not step.may_connect:
+            return UNCONNECTED
+        if not (kind := connection_class(step.server, redis)):
+            raise TypeError("this store's client has settings that work only with asyncio, so use limiter.aio")
         try:
-            connection = self.pool.take(step.server)
-            if not (connection or step.may_connect):
-                return UNCONNECTED
-            connection = connection or _Connection(step)
+            connection = new_connection(kind, step)
+            connection.connect()
         except Exception as error:  # even a credential provider's own
             return Failure(UNSENT, describe(error, step.server))
-        try:
-            outcome: Outcome = connection.exchange(step)
-        except (OSError, ValueError) as error:
-            outcome = Failure(UNANSWERED, describe(error, step.server))
-        except BaseException:  # interrupted: the next caller would get this one's reply
-            connection.close()
+    replies: list[Any] = []
+    outcome: Outcome = replies
+    try:
+        connection.send_packed_command([b"".join(step.commands)], check_health=False)
+        for _ in step.commands:
+            try:
+                replies.append(connection.read_response())
+            except redis.ResponseError as error:
+                replies.append(error_reply(error))
+    except BaseException as error:
+        connection.disconnect()  # The next caller would get this one's reply.
+        if not isinstance(error, redis.RedisError | OSError | ValueError):
             raise
-        self.pool.give_back(step.server, connection, outcome)
-        return outcome
+        outcome = Failure(UNANSWERED, describe(error, step.server))
+    if spoils(outcome):
+        connection.disconnect()
+        _close_all(idle)
+    else:
+        idle.append(connection)
+    return outcome
+
+
+def _take(idle: list[Any]) -> Any:
+    """An idle connection has input only if the server has closed it."""
+    while True:
+        try:
+            connection = idle.pop()
+        except IndexError:
+            return None
+        try:
+            if not connection.can_read():
+                return connection
+        except (redis.RedisError, OSError):
+            pass
+        connection.disconnect()
+
+
+def _close_all(idle: list[Any]) -> None:
+    with suppress(IndexError):
+        while True:
+            idle.pop().disconnect()

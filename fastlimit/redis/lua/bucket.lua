@@ -1,77 +1,133 @@
--- Token and leaky buckets. A debt is kept as the time that pays it off: `due`, and `amount` / count of a nanosecond.
+-- Token and leaky buckets. A debt is kept as the time that pays it off, and `part` / count of a nanosecond more.
+-- The client works out what a cost adds to that time, so a decision only adds and compares.
 
-local bucket = { save_converted = save }
-algorithms[0], algorithms[1] = bucket, bucket
+local BUCKET = ">I5I4I5c13I5I4" -- that time, the part, the rate, and when it was last hit
+local BUCKET_SIZE = 36
+-- A bucket has notes after a refund that a later hit must know of, or a change of rate. They say until when they
+-- matter, what has been refunded (as a time and a part), how often the rate has changed, and its highest speed.
+local NOTES = ">I5I4dI4I5I4d"
+local NOTES_SIZE = 38
 
-local function price(rule, cost)
-  return divide(muladd(cost, rule.period, 0), rule.count)
-end
-
-local function debt_with(rule, state, cost)
-  local time, part = price(rule, cost)
-  time, part = state.due + time, state.amount + part
-  if part >= rule.count then return time + 1, part - rule.count end
-  return time, part
-end
-
--- A bucket owes at most 10^18 tokens, and at most 250 years' refill.
-local function saturate(time, part, count, period)
-  if less(time, 1e12) then return time, part end -- what 10^18 tokens take at the highest rate
-  local longest, years = divide(muladd(1e18, period, 0), count), join(250 * 365 * 86400, 0)
-  if less(years, longest) then longest = years end
-  if less(time, longest) then return time, part end
-  return longest, 0
-end
-
--- The same debt of tokens at `instant`, paid at another rate from then on.
-function bucket.convert(_, state, rate, instant, round_up)
-  if less(state.due, instant) then return end
-  local old_count, old_period = count_and_period(state.rate)
-  local count, period = count_and_period(rate)
-  local tokens, fraction = divide(muladd(state.due - instant, old_count, state.amount), old_period)
-  fraction = divide(muladd(fraction, period, round_up and old_period - 1 or 0), old_period)
-  local time, part = divide(muladd(tokens, period, fraction), count)
-  time, state.amount = saturate(time, part, count, period)
-  state.due = instant + time
-end
-
--- Returns whether the state had to be converted from another process's rate. Since it was `written`, it has refilled
--- at the faster of the two. A refusal saves no faster rate, so its wait would not come true otherwise.
-function bucket.advance(rule, state, written)
-  local foreign = state.rate ~= rule.rate
-  if foreign then
-    local count, period = count_and_period(state.rate)
-    local faster = less(muladd(count, rule.period, 0), muladd(rule.count, period, 0))
-    bucket.convert(rule, state, rule.rate, faster and less(written, 0) and written or 0, true)
+-- What needs exact multiplication: a change to `rate`, a charge past the limit, and a refund, which keeps the stored
+-- rate. Here a debt is a table of its time from now and its part. Returns the new time, part and notes, or nothing
+-- for a refund that gives nothing.
+local function adjust(text, rate, cost, more)
+  local less, muladd, divide, join, split, roughly = integers()
+  local s, ns, part, stored_rate, last_s, last_ns, notes = unpack(BUCKET, text)
+  local until_s, until_ns, refunded_s, refunded_ns, refunded_part, changes, fastest = now_s, now_ns, 0, 0, 0, 0, 0
+  if #text > BUCKET_SIZE then
+    until_s, until_ns, refunded_s, refunded_ns, refunded_part, changes, fastest = unpack(NOTES, text, notes)
   end
-  if less(state.due, 0) then state.due, state.amount = 0, 0 end
-  state.rate = rule.rate
-  return foreign
+  local count, period
+  local function use(text)
+    local new_count, period_s, period_ns = unpack(">I5I4I4", text)
+    count, period = new_count, join(period_s, period_ns)
+    assert(count > 0 and less(0, period), DAMAGED)
+    return count / roughly(period)
+  end
+  local function plus(a, b, sign)
+    local whole, rest = muladd(sign, b[1], a[1]), a[2] + sign * b[2]
+    local carry = rest < 0 and -1 or rest >= count and 1 or 0
+    return { whole + carry, rest - carry * count }
+  end
+  local function below(a, b) return less(plus(a, b, -1)[1], 0) end
+  local function least(a, b) return below(b, a) and b or a end
+  local function most(a, b) return below(a, b) and b or a end
+  local function price(tokens, fraction) return { divide(muladd(tokens, period, fraction), count) } end
+  local function from_now(then_s, then_ns) return join(then_s - now_s, then_ns - now_ns) end
+  local function instant(wait)
+    local wait_s, wait_ns = split(wait + now_ns)
+    return now_s + wait_s, wait_ns
+  end
+
+  local debt, refunded, nothing = { from_now(s, ns), part }, { join(refunded_s, refunded_ns), refunded_part }, { 0, 0 }
+  local since_s, since_ns, receipt = unpack(">dd", more)
+  local noted, speed, before = false, use(stored_rate), debt
+  if verb == REFUND then
+    local after_s, after_ns, after_part, then_s, then_ns, then_part, then_changes, charged, hit_s, hit_ns =
+      unpack(">dddddddddd", more, receipt)
+    -- No more comes back than the least that the key has owed since the hit, or the refund would create permits.
+    local age, owed, alone = 0 - from_now(hit_s, hit_ns), nothing, nil
+    if stored_rate == rate and changes == then_changes then
+      local since = plus(refunded, { join(then_s, then_ns), then_part }, -1)
+      if not below(since, owed) then owed = most(plus({ from_now(after_s, after_ns), after_part }, since, -1), owed) end
+      alone = plus(price(charged, 0), { age, 0 }, -1)
+    else
+      local refilled = math.ceil(math.max(fastest, use(rate), use(stored_rate)) * roughly(age) * (1 + 1e-14))
+      alone = price(math.max(charged - math.max(refilled, 0), 0), 0)
+    end
+    local given = least(least(price(cost, 0), most(alone, owed)), debt)
+    if not below(nothing, given) then return end
+    noted = below(owed, debt) or below(debt, owed) -- Otherwise no hit is later than this one.
+    debt, refunded = plus(debt, given, -1), plus(refunded, given, 1)
+  else
+    local function saturated(owed) -- A bucket owes at most 10^18 tokens, and at most 250 years' refill.
+      if less(owed[1], 1e11) then return owed end
+      return least(owed, least({ price(1e18, 0)[1], 0 }, { join(250 * 365 * 86400, 0), 0 }))
+    end
+    if stored_rate ~= rate then
+      -- The debt stays the same in tokens, rounded up. The caller's rate applies from when the caller took it up, but
+      -- not from before the last hit.
+      local at = least(most({ from_now(since_s, since_ns), 0 }, { from_now(last_s, last_ns), 0 }), nothing)
+      local old_period, owed = period, most(plus(debt, at, -1), nothing)
+      local tokens, fraction = divide(muladd(owed[1], count, owed[2]), period)
+      noted, refunded, changes, fastest = true, nothing, (changes + 1) % 2 ^ 32, math.max(fastest, speed, use(rate))
+      debt = plus(at, saturated(price(tokens, (divide(muladd(fraction, period, old_period - 1), old_period)))), 1)
+    end
+    debt = most(debt, nothing)
+    if verb == CHARGE then debt = saturated(plus(debt, price(cost, 0), 1)) end
+  end
+  notes = string.sub(text, notes)
+  if noted then
+    local paid = before[1] + (before[2] > 0 and 1 or 0)
+    if less(from_now(until_s, until_ns), paid) then until_s, until_ns = instant(paid) end
+    refunded_s, refunded_ns = split(refunded[1])
+    notes = pack(NOTES, until_s, until_ns, refunded_s, refunded_ns, refunded[2], changes, fastest)
+  end
+  s, ns = instant(debt[1])
+  return s, ns, debt[2], notes
 end
 
-function bucket.wait(rule, state, cost)
-  local time, part = debt_with(rule, state, cost)
-  local wait = time - rule.span + (part > rule.span_part and 1 or 0)
-  return less(wait, 0) and 0 or wait
-end
+function bucket(index, key, text, rule, fits)
+  local _, rate, count, cost, price_s, price_ns, price_part, room_s, room_ns, room_part, more =
+    unpack(">Bc13dddddddd", rule)
+  local s, ns, part, stored_rate, last_s, last_ns, notes = now_s, now_ns, 0, rate, now_s, now_ns, ""
+  if text ~= "" then
+    if #text ~= BUCKET_SIZE and #text ~= BUCKET_SIZE + NOTES_SIZE then error(DAMAGED) end
+    s, ns, part, stored_rate, last_s, last_ns = unpack(BUCKET, text)
+    if s - now_s > FURTHEST then error(DAMAGED) end
+    if #text > BUCKET_SIZE then notes = string.sub(text, BUCKET_SIZE + 1) end
+    if stored_rate == rate and (s - now_s) * 1e9 + (ns - now_ns) < (part > 0 and 0 or 1) then
+      s, ns, part = now_s, now_ns, 0
+      if notes ~= "" then
+        local until_s, until_ns = unpack(NOTES, notes)
+        if (until_s - now_s) * 1e9 + (until_ns - now_ns) <= 0 then notes = "" end
+      end
+    end
+  end
+  local converts = stored_rate ~= rate and verb ~= REFUND
+  if converts or verb >= CHARGE and cost > 0 then
+    text = pack(BUCKET, s, ns, part, stored_rate, last_s, last_ns) .. notes
+    s, ns, part, notes = adjust(text, rate, cost, string.sub(rule, more))
+    if not s then return apply(index + 1, fits) end
+  end
+  local over = (s - now_s - room_s) * 1e9 + (ns - now_ns - room_ns)
 
-function bucket.charge(rule, state, cost, past_limit)
-  state.due, state.amount = debt_with(rule, state, cost)
-  if past_limit then state.due, state.amount = saturate(state.due, state.amount, rule.count, rule.period) end
-  save(rule, state)
-end
-
-function bucket.receipt(rule, state, cost)
-  return encode(rule, state, price(rule, cost))
-end
-
--- No more comes back than the hit alone would still owe.
-function bucket.refund(rule, state, receipt, cost)
-  if rule.leaks then return end
-  local time, part = price(rule, cost)
-  if less(receipt.due, time + (receipt.amount < part and 1 or 0)) then time, part = receipt.due, receipt.amount end
-  state.due, state.amount = state.due - time, state.amount - part
-  if state.amount < 0 then state.due, state.amount = state.due - 1, state.amount + rule.count end
-  bucket.advance(rule, state)
-  save(rule, state)
+  local fits, standings = apply(index + 1, fits and (over < 0 or over == 0 and part <= room_part))
+  -- A refusal stores a change of rate too, or a bucket that now refills more slowly would expire while it owes.
+  if cost > 0 and verb ~= PEEK and (fits or converts and fits == false) then
+    if fits and verb <= HIT then
+      s, ns, part = s + price_s, ns + price_ns, part + price_part
+      if part >= count then ns, part = ns + 1, part - count end
+      if ns >= 1e9 then s, ns = s + 1, ns - 1e9 end
+    end
+    if verb ~= REFUND then stored_rate, last_s, last_ns = rate, now_s, now_ns end
+    local until_s = notes ~= "" and unpack(NOTES, notes) or -1
+    local value = pack(BUCKET, s, ns, part, stored_rate, last_s, last_ns) .. notes
+    call("SET", key, value, "PXAT", until_s < s and deadline(s, ns) or deadline(until_s + 1, 0))
+  end
+  if verb ~= HIT and verb ~= PEEK then return fits end
+  local _, _, refunded_s, refunded_ns, refunded_part, changes = 0, 0, 0, 0, 0, 0
+  if notes ~= "" then _, _, refunded_s, refunded_ns, refunded_part, changes = unpack(NOTES, notes) end
+  return fits, pack(STANDING, s, ns, part, refunded_s, refunded_ns, refunded_part, changes) .. standings
 end

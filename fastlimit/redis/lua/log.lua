@@ -1,135 +1,123 @@
 -- The sliding log, and the sliding window, which is a log whose hits share their segment's expiry.
 --
--- Entries follow the head in order of expiry, each with the running total of all costs up to it. So any sum is one
--- subtraction, and most decisions read one entry. `passed` is the last entry known to have expired. The head's `due`
--- is the newest entry's expiry.
+-- The head has the newest entry, so a hit that joins it changes nothing else. The others follow, oldest first, between
+-- the offsets `first` and `stop`. There are never more than about 2,000, which bounds every walk.
 
-local log = { convert = window.convert, receipt = window.receipt }
-algorithms[3] = log
+local LOG = ">I5I4I6I7I2I2I2" -- the newest entry's expiry and cost, all costs, 2 * entries + merged, first, stop
+local LOG_SIZE = 28
+local EXACT_HITS = 1000 -- Past this many, hits that return in the same thousandth of a period merge.
+local BLOCK = 256 -- A long log is padded to a multiple of this, since the server would double a value that grows.
 
-local BOUNDS, ENTRIES_START = ">I4I4I7I4I7I4", HEAD_SIZE + 30 -- passed, newest, and the total of each
-local ENTRY, ENTRY_SIZE = ">I5I4I7I4", 20
-local SHORT = 20 -- entries that are sure to be read along with the head
-
-local function entries(state, first, last)
-  local start, stop = ENTRIES_START + (first - 1) * ENTRY_SIZE, ENTRIES_START + last * ENTRY_SIZE
-  if start == stop or stop <= #state.text then return string.sub(state.text, start + 1, stop) end
-  return call("GETRANGE", state.key, digits(start), digits(stop - 1))
-end
-
--- Its expiry and its total.
-local function entry(state, index)
-  local text, start = state.text, ENTRIES_START + (index - 1) * ENTRY_SIZE
-  if start + ENTRY_SIZE > #text then
-    text, start = entries(state, index, index), 0
-    check(#text == ENTRY_SIZE)
+-- The entry at offset `at`, and the next one's offset. `text` has the value from offset `base`, and is moved as needed.
+local function read_entry(key, text, base, at, stop)
+  local known = base + #text
+  if known < stop and known < at + 16 then
+    text, base = call("GETRANGE", key, string.format("%d", at), string.format("%d", at + PAGE)), at
+    assert(#text >= 10, DAMAGED)
   end
-  local seconds, ns, billions, rest = unpack(ENTRY, text, start + 1)
-  return join(seconds - now_s, ns - now_ns), join(billions, rest)
+  local s, ns, cost, after = unpack(">I5I4B", text, at - base + 1)
+  if cost == 0 then cost, after = unpack(">I6", text, after) end
+  return s, ns, cost, base + after - 1, text, base
 end
 
-local function new_entry(due, total)
-  local seconds, ns = split(due + now_ns)
-  return pack(ENTRY, now_s + seconds, ns, split(total))
+local function write_entry(s, ns, cost)
+  return cost < 256 and pack(">I5I4B", s, ns, cost) or pack(">I5I4BI6", s, ns, 0, cost)
 end
 
--- The first entry whose total, or else expiry, is above `bound`; or one past the newest. It gallops from the
--- oldest entry, which is nearly always the answer.
-local function first_above(state, bound, by_total)
-  local below, above, step = state.passed, state.newest + 1, 1
-  while above - below > 1 do
-    local probe = below + step < above and below + step or floor((below + above) / 2)
-    local due, total = entry(state, probe)
-    if less(bound, by_total and total or due) then above = probe else below, step = probe, step * 2 end
+function log(index, key, text, rule, fits)
+  local _, cost, room, period_s, period_ns, segments, receipt = unpack(">Bddddd", rule)
+  local s, ns, newest, held, entries, first, stop = 0, 0, 0, 0, 0, LOG_SIZE, LOG_SIZE
+  if text ~= "" then
+    if #text < LOG_SIZE then error(DAMAGED) end
+    s, ns, newest, held, entries, first, stop = unpack(LOG, text)
+    if s - now_s > FURTHEST or held < newest or first < LOG_SIZE or first > stop or #text < PAGE and #text < stop then
+      error(DAMAGED)
+    end
+    if (s - now_s) * 1e9 + (ns - now_ns) <= 0 then s, ns, newest, held, entries, first = 0, 0, 0, 0, 0, stop end
   end
-  return above
-end
+  local merged = entries % 2
+  entries = (entries - merged) / 2
 
-local function count_held(state)
-  local held = state.total - state.passed_total
-  state.amount = less(held, MAX_AMOUNT) and held or MAX_AMOUNT
-end
-
--- Saves the log with `tail` in place of the entries from `first` on.
-local function replace_tail(rule, state, first, tail)
-  local key, passed, newest = state.key, state.passed, first - 1 + #tail / ENTRY_SIZE
-  local whole = newest <= SHORT or passed * 2 > newest -- a long log drops expired entries once they are the most
-  if whole then tail, passed, newest = entries(state, passed + 1, first - 1) .. tail, 0, newest - passed end
-  local passed_billions, passed_rest = split(state.passed_total)
-  local head = encode(rule, state, state.due, 0)
-    .. pack(BOUNDS, passed, newest, passed_billions, passed_rest, split(state.total))
-  if whole then
-    call("SET", key, head .. tail, "PXAT", end_of_life(state))
-  else
-    call("SETRANGE", key, digits(ENTRIES_START + (first - 1) * ENTRY_SIZE), tail)
-    call("SETRANGE", key, "0", head)
-    call("PEXPIREAT", key, end_of_life(state))
-  end
-  state.text, state.passed, state.newest = head, passed, newest
-  count_held(state)
-end
-
-function log.advance(_, state)
-  if not less(0, state.due) then
-    state.due, state.passed, state.newest, state.passed_total, state.total = 0, 0, 0, 0, 0
-    return
-  end
-  check(#state.text >= ENTRIES_START)
-  local passed, newest, passed_billions, passed_rest, billions, rest = unpack(BOUNDS, state.text, HEAD_SIZE + 1)
-  state.passed, state.newest = passed, newest
-  state.passed_total, state.total = join(passed_billions, passed_rest), join(billions, rest)
-  check(passed < newest)
-  -- Every search ends at the newest entry at the latest, so a sound one keeps later reads within the value.
-  local newest_due, newest_total = entry(state, newest)
-  check(less(0, newest_due) and newest_total - state.total == 0)
-  if not less(0, (entry(state, passed + 1))) then
-    state.passed = first_above(state, 0) - 1
-    _, state.passed_total = entry(state, state.passed)
-  end
-  check(not less(state.total, state.passed_total))
-  count_held(state)
-end
-
--- Merges whatever would outlast `due` into one entry.
-function log.save_converted(rule, state)
-  local tail = state.due == 0 and "" or new_entry(state.due, state.total)
-  replace_tail(rule, state, first_above(state, state.due - 1), tail)
-end
-
-function log.wait(rule, state, cost)
-  if state.amount + cost <= rule.limit then return 0 end
-  local due = entry(state, first_above(state, state.total + (cost - rule.limit - 1), true))
-  check(less(0, due))
-  return less(due, state.due) and due or state.due -- a conversion that is not saved has shortened only the head
-end
-
-function log.charge(rule, state, cost)
-  local newest_due = state.due
-  extend(rule, state)
-  state.total = state.total + (less(cost, MAX_AMOUNT) and cost or MAX_AMOUNT)
-  replace_tail(rule, state, state.newest + (state.due == newest_due and 0 or 1), new_entry(state.due, state.total))
-end
-
-function log.refund(rule, state, receipt, cost)
-  local found = first_above(state, receipt.due - 1)
-  if found > state.newest then return end
-  local due, total = entry(state, found)
-  if due - receipt.due ~= 0 then return end
-  local total_before = found - 1 == state.passed and state.passed_total or select(2, entry(state, found - 1))
-  cost = math.min(cost, roughly(total - total_before))
-  if cost < 0 then return end -- only in a damaged log
-  state.total = state.total - cost
-  local tail = {}
-  if state.total - total_before == 0 then -- nothing is left from here on: drop the empty entries at the end
-    found = state.total - state.passed_total == 0 and state.passed + 1 or first_above(state, state.total - 1, true) + 1
-    state.due = found > state.passed + 1 and entry(state, found - 1) or 0
-  else
-    local later = entries(state, found, state.newest)
-    for start = 1, #later, ENTRY_SIZE do
-      local seconds, ns, billions, rest = unpack(ENTRY, later, start)
-      local borrowed, left = split(rest - cost)
-      tail[#tail + 1] = pack(ENTRY, seconds, ns, billions + borrowed, left)
+  -- Pass the entries that have expired and, for a refusal's wait, go on to the one whose return makes room.
+  local page, base, at, left, wait_s, wait_ns = text, 0, first, held, s, ns
+  while at < stop do
+    local due_s, due_ns, spent
+    due_s, due_ns, spent, at, page, base = read_entry(key, page, base, at, stop)
+    left = left - spent
+    if left < newest or at > stop or due_s > s then error(DAMAGED) end
+    if (due_s - now_s) * 1e9 + (due_ns - now_ns) <= 0 then
+      first, held, entries = at, left, entries - 1
+    elseif left <= room or room < 0 or verb == ALLOW then
+      wait_s, wait_ns = due_s, due_ns
+      break
     end
   end
-  replace_tail(rule, state, found, table.concat(tail))
+
+  local body -- all entries but the newest, if they must be written afresh
+  if verb == REFUND and held == 0 then
+    cost = 0
+  elseif verb == REFUND and cost > 0 then
+    local hit_s, hit_ns = unpack(">dd", rule, receipt)
+    body = first < stop and call("GETRANGE", key, string.format("%d", first), string.format("%d", stop - 1)) or ""
+    body = body .. write_entry(s, ns, newest)
+    local previous, start, after, due_s, due_ns, spent, late = 0, 0, 0, 0, 0, 0, -1
+    while late < 0 and after < #body do
+      previous, start = start, after
+      due_s, due_ns, spent, after = read_entry(key, body, 0, start, #body)
+      late = (due_s - hit_s) * 1e9 + (due_ns - hit_ns)
+    end
+    local counts = (hit_s - now_s) * 1e9 + (hit_ns - now_ns) > 0 and (late == 0 or late > 0 and merged == 1)
+    cost = counts and math.min(cost, spent) or 0
+    held, entries = held - cost, entries - (cost == spent and 1 or 0)
+    if after < #body then
+      local rest = string.sub(body, after + 1, -#write_entry(s, ns, newest) - 1)
+      body = string.sub(body, 1, start) .. (cost < spent and write_entry(due_s, due_ns, spent - cost) or "") .. rest
+    elseif cost < spent then
+      newest, body = spent - cost, string.sub(body, 1, start)
+    else -- The entry before becomes the newest.
+      s, ns, newest = read_entry(key, body, 0, previous, #body)
+      body = string.sub(body, 1, previous)
+    end
+  end
+
+  local fits, standings = apply(index + 1, fits and held <= room)
+  if fits and cost > 0 and verb ~= PEEK then
+    local added = ""
+    if verb ~= REFUND then
+      local due_s, due_ns = expiry(period_s, period_ns, segments)
+      if (due_s - s) * 1e9 + (due_ns - ns) > 0 then -- Otherwise the hit joins the newest entry.
+        local merges = false
+        if entries >= EXACT_HITS then
+          local from_s, from_ns = expiry(period_s, period_ns, EXACT_HITS)
+          merges = (s - from_s) * 1e9 + (ns - from_ns) >= 0
+        end
+        if merges then
+          merged = 1
+        else
+          added, newest, entries = newest > 0 and write_entry(s, ns, newest) or "", 0, entries + 1
+        end
+        s, ns = due_s, due_ns
+      end
+      if newest + cost > MAX_AMOUNT then cost = MAX_AMOUNT - newest end
+      newest, held = newest + cost, held + cost
+    end
+    if not body and (stop <= #text or first == stop) then
+      body = string.sub(text, first + 1, stop)
+    elseif not body and #added > -stop % BLOCK then
+      body = call("GETRANGE", key, string.format("%d", first), string.format("%d", stop - 1))
+    end
+    if held == 0 then
+      call("UNLINK", key)
+    elseif body then
+      stop = LOG_SIZE + #body + #added
+      local head = pack(LOG, s, ns, newest, held, 2 * entries + merged, LOG_SIZE, stop)
+      local padding = stop > PAGE and string.rep("\0", -stop % BLOCK) or ""
+      call("SET", key, head .. body .. added .. padding, "PXAT", deadline(s, ns))
+    else
+      if added ~= "" then call("SETRANGE", key, string.format("%d", stop), added) end
+      call("SETRANGE", key, "0", pack(LOG, s, ns, newest, held, 2 * entries + merged, first, stop + #added))
+      call("PEXPIREAT", key, deadline(s, ns))
+    end
+  end
+  return fits, (verb == HIT or verb == PEEK) and pack(STANDING, s, ns, held, wait_s, wait_ns, 0, 0) .. standings
 end

@@ -1,68 +1,55 @@
--- The fixed window, which ends at `due` and has counted `amount`; and what the log has in common with it.
+-- The fixed window. Where it can be, its value is a plain counter that expires when the window ends.
 
-local window = { save_converted = save }
-algorithms[2] = window
+local WINDOW = ">I5I4I6" -- the other form: when it ends, and the amount
 
--- How far into a period of Unix time an instant is.
-local function phase(instant, period)
-  if now_s < 4e9 and not (wide[period] or wide[instant]) then
-    return (math.fmod(now_s * BILLION, period) + now_ns + instant) % period -- that product is an exact double
+-- Some servers read their clock afresh for PTTL, so it is asked until the millisecond is known.
+local function end_of_counter(key, life)
+  local ms = math.floor(server_ms)
+  while not life do
+    local left, after = call("PTTL", key), call("TIME")
+    assert(left >= 0, DAMAGED)
+    after = after[1] * 1000 + math.floor(after[2] / 1000)
+    life, ms = after == ms and left, after
   end
-  local _, remainder = divide(join(now_s, now_ns) + instant, period)
-  return remainder
+  ms = ms + life + 1 -- A key lasts through the millisecond of its expiry.
+  return (ms - ms % 1000) / 1000, ms % 1000 * 1e6
 end
 
--- When a hit made at `instant` would return, were it the key's only one.
-local function expiry(instant, period, segments)
-  if segments == 0 then return instant + period end
-  local elapsed = phase(instant, period)
-  local segment = divide(muladd(elapsed, segments, 0), period)
-  return instant + (period - elapsed) + divide(muladd(segment, period, segments - 1), segments)
-end
-
--- The same for a hit made now, which never returns before an earlier one. A state keeps the rate of the longest
--- period that it has been charged under, so that a shorter one elsewhere cannot cut that period short.
-local function extend(rule, state)
-  rule.expiry = rule.expiry or expiry(0, rule.period, rule.segments)
-  if less(state.due, rule.expiry) then state.due, state.rate = rule.expiry, rule.rate end
-end
-
-function window.convert(rule, state, rate, instant)
-  local _, period = count_and_period(rate)
-  local latest = expiry(instant, period, rule.segments)
-  if less(latest, state.due) then state.due = latest end
-end
-
-function window.advance(_, state)
-  if not less(0, state.due) then state.due, state.amount = 0, 0 end
-end
-
-function window.wait(rule, state, cost)
-  return state.amount + cost > rule.limit and state.due or 0
-end
-
-local function opened_under_shorter_period(rule, state)
-  local _, period = count_and_period(state.rate)
-  return less(period, rule.period)
-end
-
-function window.charge(rule, state, cost)
-  local amount = state.amount + roughly(cost)
-  state.amount = amount < MAX_AMOUNT and amount or MAX_AMOUNT
-  if state.due == 0 or state.rate ~= rule.rate and opened_under_shorter_period(rule, state) then
-    extend(rule, state)
-    save(rule, state)
-  else
-    call("SETRANGE", state.key, "0", encode(rule, state, state.due, state.amount)) -- its expiry stands
+function window(index, key, text, rule, fits, life)
+  local _, cost, room, period_s, period_ns, segments, receipt = unpack(">Bddddd", rule)
+  local amount, s, ns = tonumber(text), 0, 0
+  local is_counter = amount ~= nil
+  if is_counter then
+    assert(amount >= 0 and amount <= MAX_AMOUNT and amount % 1 == 0, DAMAGED)
+    if verb ~= ALLOW then s, ns = end_of_counter(key, life) end
+  elseif text ~= "" then
+    assert(#text == 15, DAMAGED)
+    s, ns, amount = unpack(WINDOW, text)
+    assert(s - now_s < FURTHEST, DAMAGED)
   end
-end
+  local is_open = is_counter or (s - now_s) * 1e9 + (ns - now_ns) > 0
+  if not is_open then amount = 0 end
+  if verb == REFUND then
+    local hit_s, hit_ns = unpack(">dd", rule, receipt)
+    cost = is_open and hit_s == s and hit_ns == ns and -math.min(cost, amount) or 0
+  end
 
-function window.receipt(rule, state)
-  return encode(rule, state, state.due, 0)
-end
-
-function window.refund(rule, state, receipt, cost)
-  if state.due == 0 or state.due - receipt.due ~= 0 then return end
-  state.amount = math.max(state.amount - cost, 0)
-  save(rule, state)
+  local fits, standings = apply(index + 1, fits and amount <= room)
+  if fits and cost ~= 0 and verb ~= PEEK then
+    amount = math.min(amount + cost, MAX_AMOUNT)
+    if is_open then
+      call("SET", key, is_counter and string.format("%d", amount) or pack(WINDOW, s, ns, amount), "KEEPTTL")
+    else
+      s, ns = expiry(period_s, period_ns, segments)
+      local end_ms = s * 1000 + (ns - ns % 1e6) / 1e6
+      -- The server would drop a counter that is set in its last millisecond.
+      if manual_clock or period_s == 0 or period_ns % 1e6 > 0 or end_ms - server_ms < 2 then
+        call("SET", key, pack(WINDOW, s, ns, amount), "PXAT", deadline(s, ns))
+      else
+        ns = ns - ns % 1e6
+        call("SET", key, string.format("%d", amount), "PXAT", string.format("%d", end_ms - 1))
+      end
+    end
+  end
+  return fits, (verb == HIT or verb == PEEK) and pack(STANDING, s, ns, amount, s, ns, 0, 0) .. standings
 end

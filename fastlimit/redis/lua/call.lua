@@ -1,0 +1,60 @@
+-- One call for one key. codec.py writes it and reads the reply, and docs/redis.md describes the stored values.
+--
+-- KEYS has a name for each rule, and then perhaps each rule's earlier name. ARGV has the header, the rules, and then
+-- perhaps a seed for each rule. A time is seconds and nanoseconds. Two times are compared by the sign of their
+-- difference, which is right even where a double cannot hold its size.
+
+local ALLOW = 0
+local HIT = 1
+local PEEK = 2
+local CHARGE = 3 -- even past the limit
+local REFUND = 4
+
+local ASK = 1 -- If a value is missing and an earlier one may exist, the client is to fetch that.
+local SEEDED = 2 -- The client has fetched the earlier values.
+
+local PAGE = 512 -- This many bytes of a value are read at first. Only a log can have more.
+local PAGE_END = "511"
+local STANDING = ">I8I8I8I8I8I8I8" -- what the reply has for each rule
+local MAX_AMOUNT = 2199023255551 -- This is over twice the largest limit, so no refund brings it under one.
+local FURTHEST = 13e9 -- Seconds from now. No real debt lasts so long, and a Decision can hold it.
+local DAMAGED = "fastlimit cannot read a key's value, which is damaged or is not its own"
+
+local call, pack, unpack = redis.call, struct.pack, struct.unpack
+local verb, rule_count, lookup, now_s, now_ns = unpack(">BI2Bdd", ARGV[1])
+local time = call("TIME")
+local server_ms, manual_clock = time[1] * 1000 + time[2] / 1000, now_s >= 0
+if not manual_clock then now_s, now_ns = time[1] + 0, time[2] * 1000 end
+
+-- When a value that matters until this time may go, in Unix milliseconds. Numbers go to the server as text, since
+-- servers differ in how they would write them.
+local function deadline(s, ns)
+  local life = (s - now_s) * 1000 + (ns - now_ns) / 1e6
+  if manual_clock and life < 3600000 then life = 3600000 end
+  local ms = server_ms + life + 2
+  return string.format("%d", ms - ms % 1)
+end
+
+local bucket, window, log -- A limiter's script has only those that it needs.
+
+-- Applies the rules from `index` on. Each algorithm reads its value, calls this for the next rule, and writes only
+-- afterwards. So the decision is all or nothing, and a value that cannot be read fails the call before any charge.
+-- Returns whether all rules fit (nil if the client is to fetch earlier values), and their standings.
+local function apply(index, fits)
+  if index > rule_count then return fits, "" end
+  local key, rule, life = KEYS[index], ARGV[index + 1], nil
+  local text = call("GETRANGE", key, "0", PAGE_END)
+  if text == "" and lookup > 0 then
+    local earlier = KEYS[rule_count + index]
+    if not earlier or call("PTTL", earlier) ~= -2 then -- A seed must not bring back what a reset has just removed.
+      if lookup == ASK then return nil, "" end
+      local seed = ARGV[rule_count + index + 1]
+      if seed ~= "" then
+        life, text = unpack(">d", seed), string.sub(seed, 9)
+        if verb ~= PEEK then call("SET", key, text, "PX", string.format("%d", life)) end
+      end
+    end
+  end
+  local algorithm = string.byte(rule)
+  return (algorithm == 3 and log or algorithm == 2 and window or bucket)(index, key, text, rule, fits, life)
+end
