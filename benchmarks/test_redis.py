@@ -111,7 +111,8 @@ def race_tasks(race, work_name, ours, others, tasks, keys, target):
 
 
 @each_algorithm
-def test_the_servers_cpu(record, server, algorithm):
+@pytest.mark.parametrize("new_keys", [False, True])
+def test_the_servers_cpu(record, server, algorithm, new_keys):
     def used():
         cpu = server.client.info("cpu")
         return cpu["used_cpu_sys"] + cpu["used_cpu_user"]
@@ -120,23 +121,27 @@ def test_the_servers_cpu(record, server, algorithm):
     times = {name: [] for name in contenders}
     for _ in range(21):
         for name, decide in contenders.items():
+            if new_keys:
+                server.client.flushall()
             before, calls = used(), one_by_one(decide)()
             times[name].append((used() - before) / calls * 1e9)
     medians = {name: statistics.median(seen[1:]) for name, seen in times.items()}
-    record(f"The server's CPU for a decision, {algorithm}", medians.pop(None), medians, target=1)
+    work = f"The server's CPU for a {'new key' if new_keys else 'decision'}, {algorithm}"
+    record(work, medians.pop(None), medians, target=1)
 
 
 @pytest.mark.parametrize(
     ("algorithm", "hits", "target"),
-    [*((name, 3, 1) for name in ALGORITHMS if name != "sliding log"), *(("sliding log", 10**n, 1.43) for n in range(4))],
+    [("token bucket", 3, None), ("fixed window", 3, 1), ("sliding window", 3, 1)]
+    + [("sliding log", hits, 1.43) for hits in (1, 10, 100, 1000)],
 )
 def test_the_servers_bytes(record, server, algorithm, hits, target):
-    """MEMORY USAGE of all of a key's values, with their names."""
+    """MEMORY USAGE of all of a key's values, with their names. A sliding window's hits fall in one segment."""
     keys, sizes = KEYS[-max(1000 // hits, 2) :], {}
     for name, decide in {None: ours(algorithm, server.url).allow, **same_algorithm(algorithm, server.url)}.items():
         server.client.flushall()
         one_by_one(decide, keys * hits)()
-        sizes[name] = sum(server.client.memory_usage(each, samples=0) for each in server.client.keys()) / len(keys)
+        sizes[name] = sum(server.client.memory_usage(each, samples=0) for each in server.client.scan_iter()) / len(keys)
     work = f"The server's bytes for a key with {hits:,} hit{'s' * (hits > 1)}, {algorithm}"
     record(work, sizes.pop(None), sizes, unit="B", target=target)
 

@@ -5,6 +5,7 @@ It only ever refuses, so it cannot admit too much.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakValueDictionary
 
 from fastlimit._checks import SECOND
@@ -29,7 +30,7 @@ class _Streak:
         self.numbers = numbers
         self.strikes: tuple[int, ...] = ()  # when the last ones came
         # Until when it is repeated, its policy, limit and remaining, and when its wait and its reset end.
-        self.refusal: tuple[int, Policy | None, int, int, int, int] = 0, None, 0, 0, 0, 0
+        self.refusal: tuple[int, Any, int, int, int, int] = 0, None, 0, 0, 0, 0
 
 
 class _Streaks:
@@ -181,7 +182,8 @@ class RefusalsBackend(Backend):
             strikes = streak.strikes = (*streak.strikes, now)[-_STRIKES:]
             goes_on = streak.refusal[0] and asked_at < streak.refusal[0] + _SPAN_NS
             if goes_on or (len(strikes) == _STRIKES and now - strikes[0] <= _SPAN_NS):
-                wait, reset = decision._wait_ns, round(decision.reset_after * SECOND)
+                fields: Any = decision.__reduce__()[1]  # `reset_after` is a float, which would lose nanoseconds.
+                policy, limit, remaining, wait, reset, *_ = fields
                 times = 0 if wait == FOREVER else now + wait, now + reset
                 until = min(asked_at + wait, now + _SPAN_NS)
-                streak.refusal = until, decision.policy, decision.limit, decision.remaining, *times
+                streak.refusal = until, policy, limit, remaining, *times

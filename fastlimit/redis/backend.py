@@ -2,28 +2,26 @@
 
 import asyncio
 from collections.abc import Sequence
-from struct import pack
+from functools import partial
 from typing import Any
 
 from fastlimit._core import FOREVER, Batch, Decision
 from fastlimit.backend import Backend, Costs
 from fastlimit.errors import BatchError, StoreError
 from fastlimit.policies import Policy
-from fastlimit.redis import format1
 from fastlimit.redis.client.commands import Failure, command
 from fastlimit.redis.client.loops import LoopConnections
-from fastlimit.redis.client.routing import Message, Router, Steps
+from fastlimit.redis.client.routing import Router, Steps
 from fastlimit.redis.client.threads import ThreadConnections
-from fastlimit.redis.codec import ALLOW, FETCH, HIT, PEEK, Codec, Request, corrections, failure, verdict
-from fastlimit.redis.layout import Count, lifetime
+from fastlimit.redis.codec import ALLOW, FETCH, HIT, PEEK, Codec, Request, corrections, failure, undoing, verdict
+from fastlimit.redis.earlier import ask_with_earlier
 from fastlimit.redis.names import label_of
 from fastlimit.redis.pipeline import Pipeline
 
 _VALUES_PER_TRIP = 256
 _SCAN_STEP = b"1000"
-# Some proxies place a script by its first name. So this is given the same names as a decision, and skips the global ones.
+# Some proxies place a script by its first name, so this gets the same names as a decision. It skips the global ones.
 _RESET = b"for i = ARGV[1] + 1, #KEYS do redis.call('UNLINK', KEYS[i]) end return 1"
-_DAMAGED = Failure("ERR", "fastlimit cannot read a key's value of format 1, which is damaged or is not its own")
 
 
 class RedisBackend(Backend):
@@ -61,7 +59,8 @@ class RedisBackend(Backend):
             return request.codec.decision(request, await reply)
         except asyncio.CancelledError:
             if not reply.cancelled():  # It was answered, but had not yet resumed.
-                self.pipeline.give_back(self.ask, request, reply.result())
+                for refund in undoing(request, reply.result()):
+                    self.pipeline.post(self.ask, refund)
             raise
 
     def allow_many(self, batch: Batch) -> None:
@@ -107,42 +106,19 @@ class RedisBackend(Backend):
         replies = yield from self.router.send(messages)
         if FETCH in replies:
             indices = [index for index, reply in enumerate(replies) if reply == FETCH]
-            seeded = yield from self.ask_with_earlier([requests[index] for index in indices])
+            seeded = yield from ask_with_earlier(self.router, [requests[index] for index in indices])
             for index, reply in zip(indices, seeded, strict=True):
                 replies[index] = reply
         return replies
-
-    def ask_with_earlier(self, requests: Sequence[Request]) -> Steps[list[Any]]:
-        """Fetches each key's earlier values, from which the script starts any count that has no value yet."""
-        names = [
-            [[each.label.join(pattern) for pattern in each.codec.layout.earlier(count)] for count in each.codec.counts]
-            for each in requests
-        ]
-        wanted = list({name for each in names for places in each for name in places})
-        reads = [self.on(name, *read) for name in wanted for read in ((b"GETRANGE", b"0", b"-1"), (b"PTTL",))]
-        values = yield from self.router.send(reads)
-        found = dict(zip(wanted, zip(values[::2], values[1::2], strict=True), strict=True))
-        failures, messages = [], []
-        for request, own in zip(requests, names, strict=True):
-            codec = request.codec
-            try:
-                seeds = [_seed(count, [found[name] for name in own[at]]) for at, count in enumerate(codec.counts)]
-                messages.append((self.router.slot(codec.tag or request.label), codec.command(request, seeds)))
-                failures.append(False)
-            except StoreError as error:
-                failures.append(Failure("ERR", str(error)))
-        replies = iter((yield from self.router.send(messages)))
-        return [failed or next(replies) for failed in failures]
 
     def allowing(self, batch: Batch) -> Steps[None]:
         while chunk := batch.requests(start := batch.done, self.requests_per_trip):
             codec = self.codec()
             # A key that had to be asked for twice would lose its turn at a global budget.
-            ask = self.ask_with_earlier if codec.tag and codec.layout.look_until else self.ask
+            ask = partial(ask_with_earlier, self.router) if codec.tag and codec.layout.look_until else self.ask
             replies = yield from ask([Request(codec, ALLOW, label_of(key), costs) for key, costs in chunk])
             batch.done += len(chunk)
-            for index, reply in enumerate(replies, start):
-                batch.answers[index] = reply == 1
+            batch.answers.cast("B")[start : batch.done] = bytes([reply == 1 for reply in replies])
             if failed := [index for index, reply in enumerate(replies, start) if reply not in (0, 1)]:
                 raise BatchError(str(failure(replies[failed[0] - start])), failed)
 
@@ -151,7 +127,7 @@ class RedisBackend(Backend):
         layout, label = self.codec().layout, label_of(key)
         own = [count for count in layout.counts if not count.rule.is_global]
         earlier = {label.join(pattern) for count in own for pattern in layout.earlier(count)}
-        _check((yield from self.router.send([self.on(name, b"UNLINK") for name in earlier])))
+        _check((yield from self.router.send([self.router.on(name, b"UNLINK") for name in earlier])))
         names = [label.join(pattern) for pattern in sorted(layout.patterns, key=len)]
         reset = command(b"EVAL", _RESET, b"%d" % len(names), *names, b"%d" % (len(names) - len(own)))
         _check((yield from self.router.send([(self.router.slot(names[0]), reset)])))
@@ -160,12 +136,12 @@ class RedisBackend(Backend):
         """A server that fails does not keep the others from being cleared."""
         names, replies = self.first_codec.layout.names, []
         for slot in (yield from self.router.one_slot_per_server()):
-            cursor = None
+            cursor = b""
             while cursor != b"0":
                 scan = command(b"SCAN", cursor or b"0", b"MATCH", names.glob, b"COUNT", _SCAN_STEP)
                 match (yield from self.router.send([(slot, scan)])):
                     case [[bytes(cursor), list(page)]] if all(type(name) is bytes for name in page):
-                        unlinks = [self.on(name, b"UNLINK") for name in page if name.startswith(names.stems)]
+                        unlinks = [self.router.on(name, b"UNLINK") for name in page if name.startswith(names.stems)]
                         replies += [each for each in (yield from self.router.send(unlinks)) if type(each) is not int]
                     case [other]:
                         replies.append(other if isinstance(other, Failure) else None)
@@ -174,25 +150,8 @@ class RedisBackend(Backend):
         if (yield from self.router.is_one_node_of_several()):
             raise StoreError("only one node of a cluster was cleared; add ?cluster=true to the URL")
 
-    def on(self, name: bytes, verb: bytes, *arguments: bytes) -> Message:
-        return self.router.slot(name), command(verb, name, *arguments)
-
 
 def _check(replies: list[Any]) -> None:
     for reply in replies:
         if type(reply) is not int:
             raise failure(reply)
-
-
-def _seed(count: Count, earlier: list[tuple[Any, Any]]) -> bytes:
-    """The first of these values that exists, after its life in milliseconds. The last is of format 1."""
-    for place, (value, life) in enumerate(earlier, 1):
-        if type(value) is not bytes or type(life) is not int:
-            raise failure(life if type(value) is bytes else value)
-        if value and count.rule.limit and life != -2:
-            try:
-                value = format1.convert(value, count.rule) if place == len(earlier) else value
-            except (ValueError, OverflowError):
-                raise failure(_DAMAGED) from None
-            return value and pack(">d", max(life, 1) if life >= 0 else lifetime(count.rule) // 10**6 + 1) + value
-    return b""

@@ -1,6 +1,7 @@
 """The client's side of the Lua script: writing its calls and reading its replies. See call.lua."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from struct import Struct
@@ -24,7 +25,7 @@ _HEADER = Struct(">BHBdd")
 _BUCKET = Struct(">B5sII10d")
 _TALLY = Struct(">B5d")  # a window or a log
 _RECEIPT = Struct(">10d")
-_VERDICT = Struct(">?QQ")
+_VERDICT = Struct(">BQQ")
 _STANDING = Struct(">7Q")
 
 _MAX_AMOUNT = 2**41 - 1
@@ -88,6 +89,9 @@ class Codec:
         counter = verb == ALLOW and len(counts) == 1 and rule.algorithm is Algorithm.WINDOW and cost > 0 and not seeds
         if counter:
             arguments += b"%d" % (rule.limit - cost), b"%d" % cost
+            ms, rest = divmod(rule.period_ns, 10**6)
+            if cost <= rule.limit and ms >= 1000 and not (rest or rule.segments or self.clock or self.tag):
+                arguments.append(b"%d" % (ms - 1))  # A key lasts through the millisecond of its expiry.
         script = script_for(frozenset(count.rule.algorithm for count in counts), counter=counter)
         return b"*%d\r\n%b" % (3 + len(self.patterns) + len(arguments), script), b"".join(map(bulk, arguments))
 
@@ -136,7 +140,7 @@ class Codec:
                 remaining = 0
             found[index] = -wait, 0 if wait else remaining, index, remaining, reset
         wait, _, index, remaining, reset = min(found.values())
-        if fits == bool(wait) or max(reset, -wait, delay) > FOREVER:
+        if fits != (not wait) or max(reset, -wait, delay) > FOREVER:
             raise failure(reply)
         policy = self.layout.policies[index]
         return make_decision(policy, policy.limit, remaining, -wait, reset, 0 if wait else delay, request)
@@ -148,6 +152,14 @@ def corrections(hit: Request, costs: Costs, codec: Codec) -> list[Request]:
     less, more = (tuple(max(sign * difference, 0) for difference in differences) for sign in (-1, 1))
     both = Request(hit.codec, REFUND, hit.label, less, hit=hit), Request(codec, CHARGE, hit.label, more)
     return [request for request in both if any(request.costs)]
+
+
+def undoing(request: Request, reply: Any) -> list[Request]:
+    """What gives back all that the request was charged."""
+    with suppress(StoreError):
+        if request.verb == HIT and request.codec.decision(request, reply):
+            return corrections(request, (0,) * len(request.costs), request.codec)
+    return []
 
 
 def verdict(reply: Any) -> bool:

@@ -74,8 +74,10 @@ class Layout:
 
 def lifetime(rule: Rule) -> int:
     """The longest that a key which has kept to its limit takes to be as new."""
-    return -(-rule.limit * rule.period_ns // rule.rate_count) if rule.algorithm in BUCKETS and rule.limit else (
-        rule.period_ns
+    return (
+        -(-rule.limit * rule.period_ns // rule.rate_count)
+        if rule.algorithm in BUCKETS and rule.limit
+        else (rule.period_ns)
     )
 
 

@@ -12,6 +12,7 @@ Pattern = tuple[bytes, ...]  # A key's label joins these into a name. A global b
 
 _LONGEST_KEY = 200  # bytes; a longer one is named by its digest
 _LONGEST_NAME = 64
+_KINDS = ("t", "k", "wa", "ls")  # by algorithm, without and with segments
 _UNITS = {"d": DAY, "h": 3600 * SECOND, "m": 60 * SECOND, "s": SECOND, "ms": 10**6, "ns": 1}
 
 
@@ -27,7 +28,8 @@ def codes_of(rules: list[Rule]) -> list[bytes]:
     codes, seen = [], Counter[tuple[str, bool]]()
     for rule in rules:
         unit = next(unit for unit, length in _UNITS.items() if rule.period_ns % length == 0)
-        code = f"{'tkwl'[rule.algorithm]}{rule.period_ns // _UNITS[unit]}{unit}{rule.segments or ''}"
+        kind, segments = _KINDS[rule.algorithm][rule.segments > 0], rule.segments
+        code = f"{kind}{rule.period_ns // _UNITS[unit]}{unit}{segments if kind == 's' and segments != 10 else ''}"
         seen[code, rule.is_global] += 1
         order = seen[code, rule.is_global]
         codes.append((code if order == 1 else f"{code}.{order}").encode())
@@ -61,6 +63,8 @@ class Names:
         return self.spread_stem, b"}" + code
 
     def format_1(self, index: int, rule: Rule) -> Pattern:
-        return (b"%ball:%d" % (self.format_1_stem, index),) if rule.is_global else (
-            self.format_1_stem + b"{", b"}:%d" % index
+        return (
+            (b"%ball:%d" % (self.format_1_stem, index),)
+            if rule.is_global
+            else (self.format_1_stem + b"{", b"}:%d" % index)
         )

@@ -2,16 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
-from fastlimit.errors import StoreError
-from fastlimit.redis.client.loops import LoopConnections, LoopId, loop_id
+from fastlimit.redis.client.loops import TICK, LoopConnections, LoopId, loop_id
 from fastlimit.redis.client.routing import Steps
-from fastlimit.redis.codec import HIT, Request, corrections
+from fastlimit.redis.codec import Request, undoing
 
 # It comes with each call, since a pipeline that kept it would keep its backend's connections open.
 Ask = Callable[[Sequence[Request]], Steps[list[Any]]]
+_Calls = list[tuple[Request, "asyncio.Future[Any]"]]
 
 
 class Pipeline:
@@ -19,7 +18,8 @@ class Pipeline:
 
     def __init__(self, loops: LoopConnections, most_at_once: int) -> None:
         self.loops, self.most_at_once = loops, most_at_once
-        self.gathering: dict[LoopId, list[tuple[Request, asyncio.Future[Any]]]] = {}
+        self.gathering: dict[LoopId, _Calls] = {}
+        self.under_way: dict[int, tuple[LoopId, _Calls]] = {}  # by the list's id
 
     def post(self, ask: Ask, request: Request) -> "asyncio.Future[Any]":
         """Cancelling the reply withdraws the request, or refunds it if it is a hit that has been sent."""
@@ -31,24 +31,30 @@ class Pipeline:
         calls.append((request, reply))
         return reply
 
-    def give_back(self, ask: Ask, request: Request, reply: Any) -> None:
-        with suppress(StoreError):
-            if request.verb == HIT and request.codec.decision(request, reply):
-                for refund in corrections(request, (0,) * len(request.costs), request.codec):
-                    self.post(ask, refund)
-
     def _sending(self, ask: Ask, here: LoopId) -> Steps[None]:
+        while self.under_way and self._owes_a_refund(here):  # Later calls must not be refused for a cancelled one.
+            yield TICK
         calls = self.gathering.pop(here)
         try:
+            self.under_way[id(calls)] = here, calls
             for start in range(0, len(calls), self.most_at_once):
                 sent = [call for call in calls[start : start + self.most_at_once] if not call[1].cancelled()]
-                replies = yield from ask([request for request, _ in sent])
+                replies, refunds = (yield from ask([request for request, _ in sent])), []
                 for (request, future), reply in zip(sent, replies, strict=True):
                     if future.cancelled():
-                        self.give_back(ask, request, reply)
+                        refunds += undoing(request, reply)
                     else:
                         future.set_result(reply)
-        except Exception as error:  # No caller may be left waiting.
+                if refunds:
+                    yield from ask(refunds)
+        except BaseException as error:  # No caller may be left waiting.
             for _, future in calls:
                 if not future.done():
-                    future.set_exception(error)
+                    future.set_exception(error) if isinstance(error, Exception) else future.cancel()
+            raise
+        finally:
+            self.under_way.pop(id(calls), None)
+
+    def _owes_a_refund(self, here: LoopId) -> bool:
+        sent = (calls for where, calls in list(self.under_way.values()) if where == here)
+        return any(future.cancelled() for calls in sent for _, future in calls)

@@ -7,7 +7,7 @@ from importlib.resources import files
 from fastlimit.policies import Algorithm
 from fastlimit.redis.client.commands import by_digest
 
-_CONSTANT = re.compile(r'^local ([A-Z_]+) = ("[^"]*"|\S+)', re.MULTILINE)
+_CONSTANT = re.compile(r'^local (\w+) = ("[^"]*"|[\w.]+) *$', re.MULTILINE)
 _USERS = {
     "bucket": {Algorithm.TOKEN_BUCKET, Algorithm.LEAKY_BUCKET},
     "expiry": {Algorithm.WINDOW, Algorithm.LOG},
@@ -17,11 +17,11 @@ _USERS = {
 
 
 def source_of(*parts: str) -> str:
-    """Constants are replaced by their values, since the server would allocate each one anew for every call."""
+    """Constants and aliases are replaced by their values, since the server would allocate each anew for every call."""
     source = "".join(files("fastlimit.redis").joinpath("lua", f"{part}.lua").read_text() for part in parts)
     source = re.sub(r"--.*", "", source)
     constants = dict(_CONSTANT.findall(source))
-    return re.sub(r"\b[A-Z_]+\b", lambda word: constants.get(word[0], word[0]), _CONSTANT.sub("", source))
+    return re.sub(r"(?<![\w.])\w+", lambda word: constants.get(word[0], word[0]), _CONSTANT.sub("", source))
 
 
 @cache

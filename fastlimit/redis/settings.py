@@ -102,7 +102,7 @@ def read_client(client: Any) -> Settings:
         # The cluster's own hook prepares a connection for its parser and its replicas, and then calls the user's.
         hook = getattr(client, "user_on_connect_func", None)
         options = {**nodes.connection_kwargs, "redis_connect_func": hook and partial(_log_in_and_call, hook)}
-        kind = options.pop("connection_class", redis.SSLConnection if options.get("ssl") else redis.Connection)
+        kind = options.pop("connection_class", redis.Connection)
         seed_nodes = tuple(
             _server({**options, "host": node.host, "port": node.port}, kind) for node in nodes.startup_nodes.values()
         )
@@ -124,11 +124,10 @@ def read_client(client: Any) -> Settings:
     return Settings(server, sentinels, pool.service_name)
 
 
-def connection_class(server: Server, flavour: Any) -> type | None:
+def connection_class(server: Server, flavour: Any) -> Any:
     """Of `flavour`, which is the module redis or redis.asyncio. None if it has no class for the server's options."""
-    if kind := server.options.get("connection_class"):
-        return kind if inspect.iscoroutinefunction(kind.connect) == (flavour is redis.asyncio) else None
-    return _stock_class(flavour, server.address, server.tls)
+    kind = server.options.get("connection_class") or _stock_class(flavour, server.address, server.tls)
+    return kind if inspect.iscoroutinefunction(kind.connect) == (flavour is redis.asyncio) else None
 
 
 def _stock_class(flavour: Any, address: Address, tls: bool) -> Any:
@@ -139,7 +138,7 @@ def _stock_class(flavour: Any, address: Address, tls: bool) -> Any:
 
 def _server(given: Mapping[str, Any], kind: Any) -> Server:
     address = given.get("path") or (given.get("host", "localhost"), int(given.get("port", 6379)))
-    tls, own_classes = issubclass(kind, _TLS_CLASSES), _own_classes(kind)
+    tls, own_classes = bool(given.get("ssl")) or issubclass(kind, _TLS_CLASSES), _own_classes(kind)
     if any(base.__module__.startswith("fakeredis") for base in own_classes):
         raise ValueError(f"the connection_class {kind.__name__} cannot run fastlimit's script; use store='memory://'")
     if own_classes and issubclass(kind, _SENTINEL_CLASSES):
@@ -165,7 +164,9 @@ def _server(given: Mapping[str, Any], kind: Any) -> Server:
 
 def _own_classes(kind: type) -> list[type]:
     """The class and its bases, but for those of redis-py and Python."""
-    return [base for base in kind.__mro__ if base.__module__.split(".")[0] not in ("redis", "builtins", "abc", "typing")]
+    return [
+        base for base in kind.__mro__ if base.__module__.split(".")[0] not in ("redis", "builtins", "abc", "typing")
+    ]
 
 
 @cache

@@ -16,16 +16,32 @@ def run(request):
     return pytest.importorskip(request.param).run
 
 
-def test_concurrent_calls_share_round_trips_and_the_limit(server, redis_store, run):
+def test_concurrent_calls_share_round_trips_and_the_limit(redis_store, round_trips, run):
     limiter = Limiter("100/hour", name="a", store=redis_store(on_error="allow"))
     limiter.peek()
-    before = server.calls("evalsha")
+    round_trips.clear()
 
     async def main():
         return await asyncio.gather(*(limiter.aio.hit() for _ in range(500)))
 
     assert [(hit.allowed, hit.remaining) for hit in run(main())] == [(n < 100, max(99 - n, 0)) for n in range(500)]
-    assert server.calls("evalsha") - before == 3
+    assert list(map(len, round_trips)) == [256, 244]
+
+
+def test_a_call_does_not_wait_for_one_that_is_under_way(server, relay, run):
+    limiter = Limiter("5/hour", name="a", store=RedisStore(relay.url, timeout=20))
+
+    async def main():
+        await limiter.aio.peek()
+        relay.hold_replies()
+        tasks = []
+        for count in (1, 2, 3):
+            tasks.append(asyncio.create_task(limiter.aio.allow(count)))
+            await asyncio.to_thread(eventually, lambda count=count: server.client.dbsize() == count)
+        relay.replies_pass.set()
+        return await asyncio.gather(*tasks)
+
+    assert run(main()) == [True] * 3
 
 
 @each_kind("leaky")
@@ -53,7 +69,7 @@ def test_no_moment_of_cancelling_loses_a_permit(redis_store, run):
         granted = 0
         for turns in range(300):
             task = asyncio.create_task(limiter.aio.acquire())
-            for _ in range(turns % 6):
+            for _ in range(turns % 12):
                 await asyncio.sleep(0)
                 time.sleep(0.001)
             task.cancel()
@@ -203,3 +219,25 @@ def test_a_child_that_runs_its_parents_loop_has_connections_of_its_own(own_serve
         """,
         own_server.url,
     )
+
+
+def test_an_idle_store_leaves_no_task(redis_store, run):
+    limiter = Limiter("5/hour", name="a", store=redis_store())
+
+    async def main():
+        await limiter.aio.allow()
+        return len(asyncio.all_tasks())
+
+    assert run(main()) == 1
+
+
+def test_a_connection_that_closed_while_the_loop_was_blocked_is_replaced(own_server, run):
+    limiter = Limiter("5/hour", name="a", store=RedisStore(own_server.url, timeout=20))
+
+    async def main():
+        await limiter.aio.allow()
+        own_server.client.client_kill_filter(_type="normal")
+        time.sleep(0.01)
+        return await limiter.aio.hit()
+
+    assert run(main()).remaining == 3

@@ -1,7 +1,11 @@
 """TLS, Unix sockets, Cluster and Sentinel."""
 
 import asyncio
+import os
 import pickle
+import shutil
+import socket
+import subprocess
 import threading
 from contextlib import ExitStack
 from functools import partial
@@ -33,6 +37,11 @@ def test_tls(redis, way, tmp_path):
         valkey = url.replace("rediss:", "valkeys:")
         client = redis.Redis(HOST, port, ssl=True, ssl_ca_certs=trusted)
         assert [allow(url), allow(RedisStore(client, timeout=20)), allow(valkey)] == [True, True, False]
+        certificates = tmp_path / "certificates"
+        certificates.mkdir()
+        shutil.copy(trusted, certificates)
+        subprocess.run(["openssl", "rehash", certificates], check=True)
+        assert not allow(f"rediss://{HOST}:{port}?timeout=20&ssl_ca_path={certificates}")
         for stranger in (f"rediss://{HOST}:{port}?timeout=20", url.replace(HOST, "localhost")):
             with pytest.raises(StoreError, match="certificate"):
                 allow(stranger)
@@ -134,6 +143,53 @@ def test_a_sharded_service_behind_a_plain_url():
 def test_a_cluster_taken_for_one_server_says_so(cluster):
     with pytest.raises(StoreError, match="cluster=true"):
         Limiter("1/hour", name="a", store=cluster.nodes[0].url).allow_many(range(9))
+    with pytest.raises(StoreError, match="only one node"):
+        Limiter("1/hour", name="b", store=cluster.nodes[0].url).clear()
+
+
+def test_a_cluster_clients_hook_is_honoured(redis, cluster, way):
+    seen = []
+    with redis.RedisCluster(HOST, cluster.nodes[0].port, redis_connect_func=seen.append) as client:
+        store = RedisStore(client)
+    seen.clear()
+    assert way(Limiter("1/hour", name="a", store=store)).allow()
+    assert seen
+
+
+def test_counts_cross_nodes_when_a_global_budget_is_added(cluster, way):
+    assert all(Limiter("2/hour", name="a", store=cluster.url).allow_many(range(30)))
+    pinned = way(Limiter("2/hour", FixedWindow("50/hour", per_key=False), name="a", store=cluster.url))
+    assert [pinned.allow(0), pinned.allow(0)] == [True, False]
+    assert list(pinned.allow_many([*range(1, 30)] * 2)) == [True] * 29 + [False] * 29
+
+
+@pytest.mark.parametrize("tags", [True, False], ids=["with hash_tag", "without"])
+def test_twemproxy(way, tmp_path, tags):
+    if not (program := shutil.which("nutcracker", path=f"{os.environ['PATH']}:/usr/sbin")):
+        pytest.skip("needs nutcracker")
+    with ExitStack() as stack:
+        shards, port = [stack.enter_context(Server()) for _ in range(3)], free_port()
+        lines = ["pool:", f"listen: {HOST}:{port}", "redis: true", "hash: murmur", *['hash_tag: "{}"'] * tags]
+        lines += ["servers:", *(f" - {HOST}:{shard.port}:1" for shard in shards)]
+        (tmp_path / "proxy.yml").write_text("\n  ".join(lines) + "\n")
+        options = "-c", tmp_path / "proxy.yml", "-a", HOST, "-s", str(free_port()), "-o", tmp_path / "log"
+        proxy = stack.enter_context(subprocess.Popen([program, *options]))
+        stack.callback(proxy.kill)
+        eventually(lambda: socket.create_connection((HOST, port)).close() or True, despite=OSError)
+
+        def limiter(name, *policies):
+            return way(Limiter(*policies, name=name, store=f"redis://{HOST}:{port}?timeout=20"))
+
+        one, reordered = limiter("a", "1/hour", "1/day"), limiter("a", "1/day", "1/hour")
+        assert all(one.allow_many(range(100)))
+        assert not any(reordered.allow_many(range(100)))
+        assert all(shard.client.dbsize() for shard in shards)
+        pinned = limiter("b", "1/hour", FixedWindow("50/hour", per_key=False))
+        assert sum(pinned.allow_many(range(20))) == 20
+        for key in range(20):
+            one.reset(key), pinned.reset(key)
+        assert list(one.allow_many(range(40))) == [True] * 20 + [False] * 20
+        assert list(pinned.allow_many(range(40))) == [True] * 30 + [False] * 10
 
 
 @pytest.mark.parametrize("width", [1, 2])

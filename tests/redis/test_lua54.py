@@ -18,7 +18,8 @@ from tests.test_model import Twins
 # Redis's struct library, on Lua 5.4's own. A server's port of it may unpack a number as an integer or as a float.
 PRELUDE = b"""
     local call, as_floats = ...
-    redis, struct = { call = call }, { pack = string.pack }
+    redis = { call = call, pcall = function(...) return select(2, pcall(call, ...)) end }
+    struct = { pack = string.pack }
     function struct.unpack(...)
       local values = { string.unpack(...) }
       for i, value in ipairs(values) do
@@ -59,7 +60,7 @@ class StandIn(socketserver.StreamRequestHandler):
     def call(self, *arguments):
         assert all(isinstance(argument, bytes) for argument in arguments), "servers differ in how they write numbers"
         reply = self.forward(*arguments)
-        return self.lua.table(*reply) if isinstance(reply, list) else reply
+        return self.lua.table(*reply) if isinstance(reply, list) else False if reply is None else reply
 
     def forward(self, *arguments):
         self.server.backend.send_command(*arguments)
@@ -85,7 +86,8 @@ def store(request, redis, server):
         stand_in.backend.disconnect()
 
 
-def test_it_agrees_with_the_reference_out_to_the_numeric_limits(store):
+def test_it_agrees_with_the_reference_out_to_the_numeric_limits(store, monkeypatch):
+    monkeypatch.setattr("fastlimit.refusals._SPAN_NS", 0)
     tuned = settings(
         max_examples=60,
         stateful_step_count=30,
@@ -112,4 +114,4 @@ def test_on_the_servers_clock(server, store, kind):
     assert server.client.ttl(name) == pytest.approx(limiter.peek().reset_after, abs=5)
     server.client.set(name, b"\2")
     with pytest.raises(StoreError, match="cannot read"):
-        limiter.allow()
+        limiter.peek()

@@ -2,9 +2,11 @@
 
 import math
 import pickle
+import socketserver
 import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -178,3 +180,47 @@ def test_a_replica_is_an_error(own_server, server, way):
     own_server.client.replicaof(HOST, server.port)
     with pytest.raises(StoreError, match="READONLY"):
         way(on(own_server, "5/hour")).allow()
+
+
+def test_a_connection_that_must_log_in_again_is_replaced(redis, own_server, way):
+    """A proxy in front of the server may say this at any time. Here the first connection does not log in."""
+    own_server.client.config_set("requirepass", "sesame")
+    tries = []
+
+    def log_in(connection):
+        connection.password = "sesame" if tries else None
+        tries.append(connection.on_connect())
+
+    client = redis.Redis(HOST, own_server.port, redis_connect_func=log_in)
+    limiter = way(Limiter("5/hour", name="a", store=RedisStore(client)))
+    with pytest.raises(StoreError, match=r"(?i)auth"):
+        limiter.reset()
+    assert eventually(limiter.hit, despite=StoreError).remaining == 4
+
+
+class Parrot(socketserver.StreamRequestHandler):
+    """Gives one reply to every command."""
+
+    def handle(self):
+        while header := self.rfile.readline():
+            for _ in range(int(header[1:])):
+                self.rfile.read(int(self.rfile.readline()[1:]) + 2)
+            self.wfile.write(self.server.reply)
+
+
+STRANGE = [b"+OK", b"$-1", b":7", b"*0", b"*2\r\n:1\r\n*1\r\n:2", b"$73\r\n" + b"\xff" * 73, b"-MOVED", b"HTTP/1.1 400"]
+
+
+@pytest.mark.parametrize("reply", STRANGE, ids=lambda reply: repr(reply[:8]))
+@pytest.mark.parametrize("query", ["", "&cluster=true"])
+def test_a_strange_reply_is_an_outage(redis, way, reply, query):
+    with socketserver.ThreadingTCPServer((HOST, 0), Parrot) as parrot:
+        parrot.daemon_threads, parrot.reply = True, reply + b"\r\n"
+        threading.Thread(target=partial(parrot.serve_forever, poll_interval=0.01)).start()
+        try:
+            url = "redis://{}:{}?on_error=deny".format(*parrot.server_address) + query
+            limiter = way(Limiter("5/hour", name="a", store=url))
+            assert [limiter.allow(), limiter.hit().reason, *limiter.allow_many([1])] == [False, "store_error", False]
+            limiter.reset(), limiter.clear()
+        finally:
+            parrot.shutdown()

@@ -1,13 +1,15 @@
 """Constructing a store: URLs, clients and bad input."""
 
+import asyncio
 import pickle
+import socket
 import traceback
 
 import pytest
 
-from fastlimit import Limiter, RedisStore, StoreError, TokenBucket
+from fastlimit import FixedWindow, Limiter, RedisStore, StoreError, TokenBucket
 from tests.helpers import run_python
-from tests.redis.servers import HOST, Server
+from tests.redis.servers import HOST, Server, free_port
 
 
 def test_redis_py_is_imported_only_for_a_store():
@@ -76,21 +78,72 @@ def test_unpickled_stores_keep_their_own_options(server):
     assert [Limiter("1/hour", name="a", store=copy).allow() for copy in copies] == [True, True, False, False]
 
 
-def test_a_connection_class_that_would_be_ignored_is_refused(redis, server):
+def test_a_client_that_cannot_be_honoured_is_refused(redis, server):
     fakeredis = pytest.importorskip("fakeredis")
 
-    class Tunnelled(redis.Connection):
+    class Balanced(redis.ConnectionPool):
+        def make_connection(self):
+            raise NotImplementedError
+
+    class Managed(redis.sentinel.SentinelManagedConnection):
         pass
 
     address = {"host": HOST, "port": server.port}
-    for client in [
-        fakeredis.FakeRedis(**address),
-        fakeredis.FakeAsyncRedis(**address),
-        redis.Redis(connection_pool=redis.ConnectionPool(Tunnelled, **address)),
-        redis.Sentinel([(HOST, server.port)]).master_for("limits", connection_class=Tunnelled),
+    for client, cause in [
+        (fakeredis.FakeRedis(**address), "memory://"),
+        (fakeredis.FakeAsyncRedis(**address), "memory://"),
+        (redis.Redis(connection_pool=Balanced(**address)), "bypass Balanced"),
+        (redis.Sentinel([(HOST, server.port)]).master_for("limits", connection_class=Managed), "derive Managed"),
     ]:
-        with pytest.raises(ValueError, match=f"connection_class {client.connection_pool.connection_class.__name__}"):
+        with pytest.raises(ValueError, match=cause):
             RedisStore(client)
+
+
+def tunnelled(flavour, port):
+    """A client that reaches the server only through its own connection class."""
+
+    class Tunnelled(flavour.Connection):
+        def __init__(self, *, tunnel, **options):
+            super().__init__(**{**options, "port": tunnel})
+
+    pool = flavour.ConnectionPool(connection_class=Tunnelled, host=HOST, port=free_port(), tunnel=port, db=2)
+    return flavour.Redis(connection_pool=pool)
+
+
+def test_a_blocking_connection_class_serves_both_ways(redis, server, way):
+    limiter = way(Limiter("1/hour", name="a", store=RedisStore(tunnelled(redis, server.port))))
+    assert [limiter.allow(), limiter.allow()] == [True, False]
+    assert list(server.client.info("keyspace")) == ["db2"]
+
+
+def test_an_async_connection_class_serves_only_tasks(redis, server):
+    store = RedisStore(tunnelled(redis.asyncio, server.port), on_error="allow")
+    limiter = Limiter("1/hour", name="a", store=store)
+    assert [asyncio.run(limiter.aio.allow()) for _ in range(2)] == [True, False]
+    with pytest.raises(TypeError, match=r"limiter\.aio"):
+        limiter.allow()
+
+
+def test_a_clients_hook_and_socket_options_are_honoured(redis, server, way):
+    def hook(connection):
+        connection.on_connect()
+        seen.append((connection.socket_keepalive_options, connection.client_name))
+
+    seen, keepalive = [], {socket.TCP_KEEPCNT: 7}
+    options = {"socket_keepalive": True, "socket_keepalive_options": keepalive, "client_name": "limits"}
+    client = redis.Redis(HOST, server.port, redis_connect_func=hook, **options)
+    assert way(Limiter("1/hour", name="a", store=RedisStore(client))).allow()
+    assert seen == [(keepalive, "limits")]
+
+
+@pytest.mark.filterwarnings("ignore:.*lib_name:DeprecationWarning")
+@pytest.mark.parametrize(("lib_name", "sent"), [(None, False), ("shop", True)])
+def test_a_clients_own_library_name_is_sent(redis, own_server, way, lib_name, sent):
+    own_server.client.execute_command("ACL SETUSER default -client")  # The server counts each try as an error.
+    errors = own_server.client.info("stats")["total_error_replies"]
+    client = redis.Redis(HOST, own_server.port, lib_name=lib_name)
+    way(Limiter("1/hour", name="a", store=RedisStore(client))).reset()
+    assert (own_server.client.info("stats")["total_error_replies"] > errors) == sent
 
 
 def test_other_mistakes_are_named(redis, server):
@@ -146,10 +199,12 @@ def test_the_documented_permissions_are_enough(own_server, way):
     commands = ["eval", "evalsha", "time", "getrange", "set", "setrange", "pexpireat", "pttl", "unlink", "scan"]
     own_server.client.execute_command("ACL SETUSER app on >sesame ~fastlimit:*", *(f"+{name}" for name in commands))
     url = f"redis://app:sesame@{HOST}:{own_server.port}"
-    old, new = (way(Limiter("50/hour", TokenBucket(rate), name="a", store=url)) for rate in ("50/hour", "60/hour"))
-    decisions = [old.hit() for _ in range(40)]
+    old, new = (way(Limiter("90/hour", TokenBucket(rate), name="a", store=url)) for rate in ("90/hour", "99/hour"))
+    decisions = [old.hit() for _ in range(80)]
     old.settle(decisions[0], 0)
     assert new.hit().remaining == 10
+    window = way(Limiter(FixedWindow("2/hour"), name="a", store=url))
+    assert list(window.allow_many([""] * 3)) == [True, True, False]
     new.reset("other")
     new.clear()
     assert not own_server.client.dbsize()

@@ -21,7 +21,7 @@ from fastlimit.redis.client.connections import Outcome, describe, error_reply, i
 from fastlimit.redis.client.routing import Exchange, Steps
 from fastlimit.redis.settings import Server, connection_class
 
-_TICK = 0.001  # seconds; uvloop does not sleep at all for much less
+TICK = 0.001  # seconds; uvloop does not sleep at all for much less
 _TURNS_TO_NOTICE = 3  # of the loop, from input on a socket to the task that reads it
 _MAX_RUNS = 32  # at once on a loop, and so connections to each server
 _MAX_IDLE_LOOPS = 32  # that keep their connections; one that is dropped unclosed looks just like one between two runs
@@ -49,7 +49,7 @@ class _Watchdog:
         if len(self.replies) > seen:
             self.timer = self.loop.call_later(self.timeout, self.check, len(self.replies), _TURNS_TO_NOTICE)
         elif turns:  # A late loop is not a late server.
-            self.timer = self.loop.call_later(_TICK, self.check, seen, turns - 1)
+            self.timer = self.loop.call_later(TICK, self.check, seen, turns - 1)
         elif self.task:
             self.expired = True
             self.task.cancel()
@@ -84,6 +84,9 @@ class _LoopState:
             if done and not done.cancelled():
                 done.set_result(None) if isinstance(error, StopIteration) else done.set_exception(error)
         finally:
+            steps.close()
+            if done:
+                done.cancel()  # if Ctrl-C has ended the run
             self.turns.release()
             self.tasks.discard(asyncio.current_task(self.loop))
 
@@ -137,7 +140,7 @@ class _LoopState:
             yield
         finally:
             while self.tasks:  # such as refunds for the tasks that shutting down has cancelled
-                await asyncio.sleep(_TICK)
+                await asyncio.sleep(TICK)
             for idle in list(self.idle.values()):
                 await _close_all(idle)
 
@@ -155,7 +158,7 @@ async def _connect(kind: type, step: Exchange) -> Any:
 
 async def _take(idle: list[tuple[Any, float]]) -> Any:
     """An idle connection has input only if the server has closed it."""
-    if idle and monotonic() - idle[-1][1] > _TICK:  # The loop may not have looked at its sockets since.
+    if idle and monotonic() - idle[-1][1] > TICK:  # The loop may not have looked at its sockets since.
         for _ in range(_TURNS_TO_NOTICE - 1):
             await asyncio.sleep(0)
     while idle:

@@ -76,6 +76,10 @@ class Router:
     def slot(self, name: bytes) -> int:
         return key_slot(name) if self.is_cluster else 0
 
+    def on(self, name: bytes, verb: bytes, *arguments: bytes) -> Message:
+        """A command on one name."""
+        return self.slot(name), command(verb, name, *arguments)
+
     def one_slot_per_server(self) -> Steps[list[int]]:
         if self.seed_nodes:
             yield from self._search()

@@ -89,7 +89,10 @@ class ThreadConnections:
                 pool.wait_for_turn(steps)
             while True:
                 step = steps.send(outcome)
-                outcome = exchange(pool, step) if isinstance(step, Exchange) else time.sleep(step)
+                if isinstance(step, Exchange):
+                    outcome = exchange(pool, step)
+                else:
+                    time.sleep(step)
         except StopIteration as finished:
             result: Result = finished.value
             return result

@@ -20,19 +20,22 @@ local MAX_AMOUNT = 2199023255551 -- This is over twice the largest limit, so no 
 local FURTHEST = 13e9 -- Seconds from now. No real debt lasts so long, and a Decision can hold it.
 local DAMAGED = "fastlimit cannot read a key's value, which is damaged or is not its own"
 
-local call, pack, unpack = redis.call, struct.pack, struct.unpack
+local call = redis.call
+local pack = struct.pack
+local unpack = struct.unpack
+local format = string.format
+
 local verb, rule_count, lookup, now_s, now_ns = unpack(">BI2Bdd", ARGV[1])
 local time = call("TIME")
-local server_ms, manual_clock = time[1] * 1000 + time[2] / 1000, now_s >= 0
-if not manual_clock then now_s, now_ns = time[1] + 0, time[2] * 1000 end
+local manual_clock_ms = now_s >= 0 and time[1] * 1000 + time[2] / 1000 -- the server's time, if it is not the one used
+if not manual_clock_ms then now_s, now_ns = time[1] + 0, time[2] * 1000 end
 
 -- When a value that matters until this time may go, in Unix milliseconds. Numbers go to the server as text, since
 -- servers differ in how they would write them.
 local function deadline(s, ns)
-  local life = (s - now_s) * 1000 + (ns - now_ns) / 1e6
-  if manual_clock and life < 3600000 then life = 3600000 end
-  local ms = server_ms + life + 2
-  return string.format("%d", ms - ms % 1)
+  local ms = s * 1000 + ns / 1e6
+  if manual_clock_ms then ms = manual_clock_ms + math.max(ms - now_s * 1000 - now_ns / 1e6, 3600000) end
+  return format("%d", ms - ms % 1 + 2)
 end
 
 local bucket, window, log -- A limiter's script has only those that it needs.
@@ -51,7 +54,7 @@ local function apply(index, fits)
       local seed = ARGV[rule_count + index + 1]
       if seed ~= "" then
         life, text = unpack(">d", seed), string.sub(seed, 9)
-        if verb ~= PEEK then call("SET", key, text, "PX", string.format("%d", life)) end
+        if verb ~= PEEK then call("SET", key, text, "PX", format("%d", life)) end
       end
     end
   end

@@ -5,6 +5,8 @@
 
 local LOG = ">I5I4I6I7I2I2I2" -- the newest entry's expiry and cost, all costs, 2 * entries + merged, first, stop
 local LOG_SIZE = 28
+local LONE = ">I5I4I3" -- A log with one entry is only that, if its cost fits.
+local LONE_SIZE = 12
 local EXACT_HITS = 1000 -- Past this many, hits that return in the same thousandth of a period merge.
 local BLOCK = 256 -- A long log is padded to a multiple of this, since the server would double a value that grows.
 
@@ -12,12 +14,17 @@ local BLOCK = 256 -- A long log is padded to a multiple of this, since the serve
 local function read_entry(key, text, base, at, stop)
   local known = base + #text
   if known < stop and known < at + 16 then
-    text, base = call("GETRANGE", key, string.format("%d", at), string.format("%d", at + PAGE)), at
+    text, base = call("GETRANGE", key, format("%d", at), format("%d", at + PAGE)), at
     assert(#text >= 10, DAMAGED)
   end
   local s, ns, cost, after = unpack(">I5I4B", text, at - base + 1)
   if cost == 0 then cost, after = unpack(">I6", text, after) end
   return s, ns, cost, base + after - 1, text, base
+end
+
+local function read_entries(key, text, first, stop)
+  if stop <= #text or first == stop then return string.sub(text, first + 1, stop) end
+  return call("GETRANGE", key, format("%d", first), format("%d", stop - 1))
 end
 
 local function write_entry(s, ns, cost)
@@ -27,14 +34,16 @@ end
 function log(index, key, text, rule, fits)
   local _, cost, room, period_s, period_ns, segments, receipt = unpack(">Bddddd", rule)
   local s, ns, newest, held, entries, first, stop = 0, 0, 0, 0, 0, LOG_SIZE, LOG_SIZE
-  if text ~= "" then
+  if #text == LONE_SIZE then
+    s, ns, newest = unpack(LONE, text)
+    held, entries = newest, 2
+  elseif text ~= "" then
     if #text < LOG_SIZE then error(DAMAGED) end
     s, ns, newest, held, entries, first, stop = unpack(LOG, text)
-    if s - now_s > FURTHEST or held < newest or first < LOG_SIZE or first > stop or #text < PAGE and #text < stop then
-      error(DAMAGED)
-    end
-    if (s - now_s) * 1e9 + (ns - now_ns) <= 0 then s, ns, newest, held, entries, first = 0, 0, 0, 0, 0, stop end
+    if held < newest or first < LOG_SIZE or first > stop or #text < PAGE and #text < stop then error(DAMAGED) end
   end
+  if s - now_s > FURTHEST then error(DAMAGED) end
+  if (s - now_s) * 1e9 + (ns - now_ns) <= 0 then s, ns, newest, held, entries, first = 0, 0, 0, 0, 0, stop end
   local merged = entries % 2
   entries = (entries - merged) / 2
 
@@ -58,8 +67,7 @@ function log(index, key, text, rule, fits)
     cost = 0
   elseif verb == REFUND and cost > 0 then
     local hit_s, hit_ns = unpack(">dd", rule, receipt)
-    body = first < stop and call("GETRANGE", key, string.format("%d", first), string.format("%d", stop - 1)) or ""
-    body = body .. write_entry(s, ns, newest)
+    body = read_entries(key, text, first, stop) .. write_entry(s, ns, newest)
     local previous, start, after, due_s, due_ns, spent, late = 0, 0, 0, 0, 0, 0, -1
     while late < 0 and after < #body do
       previous, start = start, after
@@ -82,7 +90,7 @@ function log(index, key, text, rule, fits)
 
   local fits, standings = apply(index + 1, fits and held <= room)
   if fits and cost > 0 and verb ~= PEEK then
-    local added = ""
+    local added, moved = "", manual_clock_ms or verb == REFUND -- whether the value needs a new expiry
     if verb ~= REFUND then
       local due_s, due_ns = expiry(period_s, period_ns, segments)
       if (due_s - s) * 1e9 + (due_ns - ns) > 0 then -- Otherwise the hit joins the newest entry.
@@ -96,27 +104,30 @@ function log(index, key, text, rule, fits)
         else
           added, newest, entries = newest > 0 and write_entry(s, ns, newest) or "", 0, entries + 1
         end
-        s, ns = due_s, due_ns
+        s, ns, moved = due_s, due_ns, true
       end
       if newest + cost > MAX_AMOUNT then cost = MAX_AMOUNT - newest end
       newest, held = newest + cost, held + cost
     end
-    if not body and (stop <= #text or first == stop) then
-      body = string.sub(text, first + 1, stop)
-    elseif not body and #added > -stop % BLOCK then
-      body = call("GETRANGE", key, string.format("%d", first), string.format("%d", stop - 1))
+    -- A long log is written in place until its padding runs out. It drops its expired entries then.
+    if not body and (stop <= #text or first == stop or #added > -stop % BLOCK) then
+      body = read_entries(key, text, first, stop)
     end
     if held == 0 then
       call("UNLINK", key)
     elseif body then
       stop = LOG_SIZE + #body + #added
-      local head = pack(LOG, s, ns, newest, held, 2 * entries + merged, LOG_SIZE, stop)
-      local padding = stop > PAGE and string.rep("\0", -stop % BLOCK) or ""
-      call("SET", key, head .. body .. added .. padding, "PXAT", deadline(s, ns))
+      if entries == 1 and merged == 0 and held < 2 ^ 24 then
+        text = pack(LONE, s, ns, held)
+      else
+        local padding = stop > PAGE and string.rep("\0", -stop % BLOCK) or ""
+        text = pack(LOG, s, ns, newest, held, 2 * entries + merged, LOG_SIZE, stop) .. body .. added .. padding
+      end
+      if moved then call("SET", key, text, "PXAT", deadline(s, ns)) else call("SET", key, text, "KEEPTTL") end
     else
-      if added ~= "" then call("SETRANGE", key, string.format("%d", stop), added) end
+      if added ~= "" then call("SETRANGE", key, format("%d", stop), added) end
       call("SETRANGE", key, "0", pack(LOG, s, ns, newest, held, 2 * entries + merged, first, stop + #added))
-      call("PEXPIREAT", key, deadline(s, ns))
+      if moved then call("PEXPIREAT", key, deadline(s, ns)) end
     end
   end
   return fits, (verb == HIT or verb == PEEK) and pack(STANDING, s, ns, held, wait_s, wait_ns, 0, 0) .. standings

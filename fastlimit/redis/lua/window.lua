@@ -4,7 +4,7 @@ local WINDOW = ">I5I4I6" -- the other form: when it ends, and the amount
 
 -- Some servers read their clock afresh for PTTL, so it is asked until the millisecond is known.
 local function end_of_counter(key, life)
-  local ms = math.floor(server_ms)
+  local ms = math.floor(manual_clock_ms or now_s * 1000 + now_ns / 1e6)
   while not life do
     local left, after = call("PTTL", key), call("TIME")
     assert(left >= 0, DAMAGED)
@@ -38,16 +38,16 @@ function window(index, key, text, rule, fits, life)
   if fits and cost ~= 0 and verb ~= PEEK then
     amount = math.min(amount + cost, MAX_AMOUNT)
     if is_open then
-      call("SET", key, is_counter and string.format("%d", amount) or pack(WINDOW, s, ns, amount), "KEEPTTL")
+      call("SET", key, is_counter and format("%d", amount) or pack(WINDOW, s, ns, amount), "KEEPTTL")
     else
       s, ns = expiry(period_s, period_ns, segments)
       local end_ms = s * 1000 + (ns - ns % 1e6) / 1e6
       -- The server would drop a counter that is set in its last millisecond.
-      if manual_clock or period_s == 0 or period_ns % 1e6 > 0 or end_ms - server_ms < 2 then
+      if manual_clock_ms or period_s == 0 or period_ns % 1e6 > 0 or end_ms - now_s * 1000 - now_ns / 1e6 < 2 then
         call("SET", key, pack(WINDOW, s, ns, amount), "PXAT", deadline(s, ns))
       else
         ns = ns - ns % 1e6
-        call("SET", key, string.format("%d", amount), "PXAT", string.format("%d", end_ms - 1))
+        call("SET", key, format("%d", amount), "PXAT", format("%d", end_ms - 1))
       end
     end
   end

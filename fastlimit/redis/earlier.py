@@ -1,0 +1,53 @@
+"""Starting a count from where it was before: in format 1, or before its limiter had a global budget.
+
+The earlier value is copied and left alone, since older workers may still be counting in it.
+"""
+
+from collections.abc import Sequence
+from struct import pack
+from typing import Any
+
+from fastlimit.errors import StoreError
+from fastlimit.redis import format1
+from fastlimit.redis.client.commands import Failure
+from fastlimit.redis.client.routing import Router, Steps
+from fastlimit.redis.codec import Request, failure
+from fastlimit.redis.layout import Count, lifetime
+
+_Stored = tuple[Any, Any]  # the replies for a value and for its life in milliseconds
+
+
+def ask_with_earlier(router: Router, requests: Sequence[Request]) -> Steps[list[Any]]:
+    """Fetches each key's earlier values, from which the script starts any count that has no value yet."""
+    names = list({name for each in requests for count in each.codec.counts for name in _names(each, count)})
+    reads = [router.on(name, *read) for name in names for read in ((b"GETRANGE", b"0", b"-1"), (b"PTTL",))]
+    values = yield from router.send(reads)
+    stored = dict(zip(names, zip(values[::2], values[1::2], strict=True), strict=True))
+    failures, messages = {}, []
+    for index, request in enumerate(requests):
+        codec = request.codec
+        try:
+            seeds = [_seed(count, [stored[name] for name in _names(request, count)]) for count in codec.counts]
+            messages.append((router.slot(codec.tag or request.label), codec.command(request, seeds)))
+        except StoreError as error:
+            failures[index] = Failure("ERR", str(error))
+    replies = iter((yield from router.send(messages)))
+    return [failures.get(index) or next(replies) for index in range(len(requests))]
+
+
+def _names(request: Request, count: Count) -> list[bytes]:
+    return [request.label.join(pattern) for pattern in request.codec.layout.earlier(count)]
+
+
+def _seed(count: Count, earlier: list[_Stored]) -> bytes:
+    """The first of these values that exists, after its life. The last is of format 1."""
+    for place, (value, life) in enumerate(earlier, 1):
+        if type(value) is not bytes or type(life) is not int:
+            raise failure(life if type(value) is bytes else value)
+        if value and count.rule.limit and life != -2:
+            try:
+                value = format1.convert(value, count.rule) if place == len(earlier) else value
+            except (ValueError, OverflowError):
+                raise StoreError("fastlimit cannot read a key's value of format 1, which is damaged") from None
+            return value and pack(">d", max(life, 1) if life >= 0 else lifetime(count.rule) // 10**6 + 1) + value
+    return b""

@@ -1,0 +1,155 @@
+"""Refusals that a process repeats without asking."""
+
+import asyncio
+import math
+import tracemalloc
+from contextlib import suppress
+
+import pytest
+
+from fastlimit import Limiter, RateLimitExceeded, RedisStore, SlidingLog, TokenBucket
+from tests.helpers import in_threads
+
+
+@pytest.fixture
+def make(redis_store, clock):
+    return lambda *policies, **options: Limiter(*policies, name="a", store=redis_store(**options), clock=clock)
+
+
+def flood(limiter, key=""):
+    assert not any(limiter.allow(key) for _ in range(3))
+
+
+@pytest.mark.parametrize("verb", ["allow", "hit"])
+@pytest.mark.parametrize("on_error", ["raise", "local"])
+def test_a_flood_asks_three_times_and_then_ten_times_a_second(make, way, clock, round_trips, verb, on_error):
+    limiter = way(make("1/hour", on_error=on_error))
+    limiter.allow()
+    round_trips.clear()
+    for _ in range(1000):
+        assert not getattr(limiter, verb)()
+        clock.advance(0.001)
+    assert len(round_trips) == 3 + 9
+
+
+def test_refusals_that_are_far_apart_always_ask(make, clock, round_trips):
+    limiter = make("1/hour")
+    limiter.allow()
+    round_trips.clear()
+    for _ in range(10):
+        assert not limiter.hit()
+        clock.advance(0.051)
+    assert len(round_trips) == 10
+
+
+def test_waits_count_down_and_end_on_time(make, way, clock, round_trips):
+    limiter = way(make(TokenBucket("1/50ms")))
+    limiter.allow()
+    flood(limiter)
+    clock.advance(0.02)
+    expected = limiter.peek()
+    round_trips.clear()
+    assert limiter.hit() == expected
+    clock.advance(ns=29_999_999)
+    assert (limiter.hit().retry_after, round_trips) == (1e-9, [])
+    clock.advance(ns=1)
+    assert limiter.allow()
+
+
+def test_a_cost_that_never_fits_says_so_still(make):
+    limiter = make("1/hour")
+    assert {limiter.hit(cost=2).retry_after for _ in range(5)} == {math.inf}
+
+
+def test_only_the_same_call_is_refused(make):
+    limiter = make("3/hour")
+    limiter.allow(cost=2)
+    assert not any(limiter.allow(cost=2) for _ in range(5))
+    assert limiter.allow("other", 2)
+    assert make("4/hour").peek(cost=2)
+    assert limiter.allow(cost=1)
+    assert limiter.hit(cost=2).remaining == 0
+    flood(limiter)
+    assert make("4/hour").allow()
+
+
+def test_anothers_reset_arrives_within_the_span_but_peeks_and_waiters_ask(server, make, way, clock):
+    limiter = way(make("1/hour"))
+    for key in "abc":
+        limiter.allow(key)
+        flood(limiter, key)
+    server.client.flushall()
+    assert not limiter.allow("a")
+    assert limiter.peek("a")
+    assert limiter.acquire("a")
+    assert limiter.acquire("b", timeout=0)
+    clock.advance(0.1)
+    assert limiter.allow("c")
+
+
+def test_waiters_start_no_streak(server, make):
+    limiter = make("1/hour")
+    limiter.allow()
+    for _ in range(5):
+        with suppress(RateLimitExceeded):
+            limiter.acquire(timeout=1)
+    server.client.flushall()
+    assert limiter.allow()
+
+
+@pytest.mark.parametrize("verb", ["reset", "clear", "settle"])
+@pytest.mark.parametrize("through_another", [False, True])
+def test_this_processs_own_changes_take_effect_at_once(make, way, verb, through_another):
+    limiter = way(make("1/hour"))
+    changer = way(make("1/hour")) if through_another else limiter
+    hit = changer.hit(7)
+    flood(limiter, "7")
+    getattr(changer, verb)(*{"reset": [7], "clear": [], "settle": [hit, 0]}[verb])
+    assert limiter.allow("7")
+
+
+def test_so_do_an_update_and_a_refund_to_a_global_budget(make):
+    limiter = make(SlidingLog("1/hour", per_key=False))
+    hit = limiter.hit("a")
+    flood(limiter, "b")
+    limiter.settle(hit, 0)
+    assert limiter.allow("b")
+    flood(limiter, "b")
+    limiter.update(SlidingLog("2/hour", per_key=False))
+    assert limiter.allow("b")
+
+
+def test_a_refusal_that_a_reset_overtakes_is_not_remembered(server, relay, clock):
+    slow, direct = (
+        Limiter("1/hour", name="a", store=RedisStore(url, timeout=20), clock=clock) for url in (relay.url, server.url)
+    )
+    assert [slow.allow(), slow.allow(), slow.allow()] == [True, False, False]
+    relay.hold_replies()
+
+    def reset():
+        relay.reply_held.wait()
+        direct.reset()
+        relay.replies_pass.set()
+
+    assert in_threads(slow.allow, reset)[0] is False
+    assert slow.allow()
+
+
+def test_an_outage_is_not_remembered(own_server, clock):
+    limiter = Limiter("1/hour", name="a", store=f"{own_server.url}?on_error=deny", clock=clock)
+    own_server.client.config_set("maxmemory", 1)
+    flood(limiter), flood(limiter)
+    own_server.client.config_set("maxmemory", 0)
+    assert asyncio.run(limiter.aio.allow())
+
+
+def test_memory_is_bounded(make, monkeypatch):
+    monkeypatch.setattr("fastlimit.refusals._MAX_KEYS", 50)
+    limiter = make("1/hour")
+    limiter.allow(cost=2)
+    tracemalloc.start()
+    for number in range(2000):
+        limiter.allow(number, 2), limiter.allow("", number + 2), limiter.allow(str(number) * 2000, 2)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 300_000
