@@ -115,7 +115,7 @@ class RedisBackend(Backend):
         while chunk := batch.requests(start := batch.done, self.requests_per_trip):
             codec = self.codec()
             # A key that had to be asked for twice would lose its turn at a global budget.
-            ask = partial(ask_with_earlier, self.router) if codec.tag and codec.layout.look_until else self.ask
+            ask = partial(ask_with_earlier, self.router) if codec.tag and any(codec.layout.look_until) else self.ask
             replies = yield from ask([Request(codec, ALLOW, label_of(key), costs) for key, costs in chunk])
             batch.done += len(chunk)
             batch.answers.cast("B")[start : batch.done] = bytes([reply == 1 for reply in replies])

@@ -12,18 +12,17 @@ from fastlimit._core import FOREVER, Decision, make_decision
 from fastlimit.backend import Costs
 from fastlimit.clock import ManualClock, reader
 from fastlimit.errors import StoreError
-from fastlimit.policies import Algorithm, Rule
+from fastlimit.policies import Algorithm
 from fastlimit.redis.client.commands import Failure, bulk
-from fastlimit.redis.layout import BUCKETS, Layout
+from fastlimit.redis.layout import BUCKETS, Count, Layout
 from fastlimit.redis.script import script_for
 
 ALLOW, HIT, PEEK, CHARGE, REFUND = range(5)
 FETCH = -1  # the reply that asks for a key's earlier values
-_NO_LOOKUP, _ASK, _SEEDED = range(3)
 
-_HEADER = Struct(">BHBdd")
-_BUCKET = Struct(">B5sII10d")
-_TALLY = Struct(">B5d")  # a window or a log
+_HEADER = Struct(">BHdd")
+_BUCKET = Struct(">B?5sII10d")
+_TALLY = Struct(">B?5d")  # a window or a log
 _RECEIPT = Struct(">10d")
 _VERDICT = Struct(">BQQ")
 _STANDING = Struct(">7Q")
@@ -79,12 +78,11 @@ class Codec:
 
     def _arguments(self, request: Request, seeds: Sequence[bytes]) -> tuple[bytes, bytes]:
         verb, counts = request.verb, self.counts
-        lookup = _SEEDED if seeds else _ASK if self.layout.look_until and verb != REFUND else _NO_LOOKUP
         now = divmod(self.now(), SECOND) if self.clock else (-1, 0)
-        rules = [_rule(count.rule, request, request.costs[count.policy], self.layout.since) for count in counts]
+        rules = [_rule(count, request, self.layout) for count in counts]
         if request.hit:
             rules = [rule + receipt for rule, receipt in zip(rules, self._receipts(request.hit), strict=True)]
-        arguments = [_HEADER.pack(verb, len(counts), lookup, *now), *rules, *seeds]
+        arguments = [_HEADER.pack(verb, len(counts), *now), *rules, *seeds]
         rule, cost = counts[0].rule, request.costs[0]
         counter = verb == ALLOW and len(counts) == 1 and rule.algorithm is Algorithm.WINDOW and cost > 0 and not seeds
         if counter:
@@ -179,16 +177,17 @@ def _remember(cache: dict[Any, Any], key: object, value: Any) -> Any:
     return value
 
 
-def _rule(rule: Rule, request: Request, cost: int, since: int) -> bytes:
+def _rule(of: Count, request: Request, layout: Layout) -> bytes:
     """Its `room` is the most that the key may have spent, if the cost is to fit."""
-    algorithm, _, segments, count, period, limit = rule
+    (algorithm, _, segments, count, period, limit), cost = of.rule, request.costs[of.policy]
+    start = algorithm, bool(layout.look_until[of.policy]) and request.verb != REFUND
     room = _ANY_ROOM if request.verb >= CHARGE or not cost else limit - cost
     if algorithm not in BUCKETS:
-        return _TALLY.pack(algorithm, min(cost, _MAX_AMOUNT) if limit else 0, room, *divmod(period, SECOND), segments)
+        return _TALLY.pack(*start, min(cost, _MAX_AMOUNT) if limit else 0, room, *divmod(period, SECOND), segments)
     room *= period
     if algorithm is Algorithm.LEAKY_BUCKET:
         room, cost = min(room, request.max_delay_ns * count), 0 if request.verb == REFUND else cost
     (price, price_part), (room, room_part) = divmod(cost * period, count), divmod(room, count)
     rate = count.to_bytes(5), *divmod(period, SECOND)
-    times = *divmod(price, SECOND), price_part, *divmod(room, SECOND), room_part, *divmod(since, SECOND)
-    return _BUCKET.pack(algorithm, *rate, count, cost, *times)
+    times = *divmod(price, SECOND), price_part, *divmod(room, SECOND), room_part, *divmod(layout.since, SECOND)
+    return _BUCKET.pack(*start, *rate, count, cost, *times)

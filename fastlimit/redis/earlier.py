@@ -36,7 +36,8 @@ def ask_with_earlier(router: Router, requests: Sequence[Request]) -> Steps[list[
 
 
 def _names(request: Request, count: Count) -> list[bytes]:
-    return [request.label.join(pattern) for pattern in request.codec.layout.earlier(count)]
+    layout = request.codec.layout
+    return [request.label.join(pattern) for pattern in layout.earlier(count) if layout.look_until[count.policy]]
 
 
 def _seed(count: Count, earlier: list[_Stored]) -> bytes:
@@ -44,7 +45,7 @@ def _seed(count: Count, earlier: list[_Stored]) -> bytes:
     for place, (value, life) in enumerate(earlier, 1):
         if type(value) is not bytes or type(life) is not int:
             raise failure(life if type(value) is bytes else value)
-        if value and count.rule.limit and life != -2:
+        if value and life != -2:
             try:
                 value = format1.convert(value, count.rule) if place == len(earlier) else value
             except (ValueError, OverflowError):

@@ -24,25 +24,25 @@ class Layout:
     """It never changes. From `lapses_at` on, its `successor` applies."""
 
     def __init__(
-        self, names: Names, policies: tuple[Policy, ...], since: int, former: list[Count], look_until: int
+        self, names: Names, policies: tuple[Policy, ...], since: int, former: list[Count], look_until: list[int]
     ) -> None:
         self.names, self.policies, self.since = names, policies, since  # when this process took up their numbers
-        self.former, self.look_until = former, look_until  # for earlier values; 0 once that is over
+        self.former, self.look_until = former, look_until  # by policy, for earlier values; 0 once that is over
         # Some proxies place a script by its first name, so that must not depend on the order of the policies.
         self.counts = sorted(_counts_of(policies), key=lambda count: (not count.rule.is_global, count.code)) + former
         self.patterns = [names.current(count.code, count.rule) for count in self.counts]
-        self.lapses_at = min([look_until or FOREVER, *(count.until for count in former)])
+        self.lapses_at = min([FOREVER, *filter(None, look_until), *(count.until for count in former)])
 
     @classmethod
     def new(cls, names: Names, policies: tuple[Policy, ...], now: int) -> "Layout":
         """A pinned limiter's earlier values are on other nodes, so it looks only while they can still count."""
-        longest = max(lifetime(policy._rule()) for policy in policies)
-        return cls(names, policies, now, [], min(now + longest, FOREVER) if names.tag else FOREVER)
+        ends = [now + lifetime(policy._rule()) if names.tag else FOREVER for policy in policies]
+        return cls(names, policies, now, [], [end * bool(each.limit) for end, each in zip(ends, policies, strict=True)])
 
     @cached_property
     def successor(self) -> "Layout":
         former = [count for count in self.former if count.until > self.lapses_at]
-        look_until = self.look_until if self.look_until > self.lapses_at else 0
+        look_until = [end if end > self.lapses_at else 0 for end in self.look_until]
         return Layout(self.names, self.policies, self.since, former, look_until)
 
     def updated(self, policies: tuple[Policy, ...], now: int) -> "Layout":

@@ -172,3 +172,9 @@ def test_updates_apply_on_the_servers_clock(redis_store):
     assert 350 < limiter.peek(cost=(0, 1)).retry_after < 360.1
     limiter.settle(first, 1)
     assert limiter.peek().remaining == 3
+
+
+def test_a_bucket_changes_rate_again_after_months(process, clock):
+    for count in (5, 6, 7, 8):
+        assert process(TokenBucket(f"{count}/day")).hit().remaining == count - 1
+        clock.advance(90 * 86_400)

@@ -73,7 +73,7 @@ def test_a_reset_between_fetching_and_deciding_wins(server, monkeypatch):
 
 def test_a_new_key_takes_one_round_trip_unless_earlier_values_may_be_on_another_node(server, clock, round_trips):
     spread = Limiter("5/hour", name="a", store=server.url, clock=clock)
-    pinned = Limiter("5/hour", SlidingLog("99/minute", per_key=False), name="b", store=server.url, clock=clock)
+    pinned = Limiter("5/hour", SlidingLog("99/day", per_key=False), name="b", store=server.url, clock=clock)
 
     def trips(limiter, key):
         round_trips.clear()

@@ -164,7 +164,7 @@ async def _take(idle: list[tuple[Any, float]]) -> Any:
     while idle:
         connection, _ = taken = idle.pop()
         try:
-            if not await getattr(connection, _CAN_READ)():
+            if await getattr(connection, _CAN_READ)() is False:  # redis-py 5 gives b"" at the end of the input.
                 return connection
         except (redis.RedisError, OSError, asyncio.CancelledError):
             pass

@@ -79,7 +79,7 @@ local function adjust(text, rate, cost, more)
   end
   notes = string.sub(text, notes)
   if noted then
-    local paid = before[1] + (before[2] > 0 and 1 or 0)
+    local paid = most(before, nothing)[1] + (before[2] > 0 and 1 or 0)
     if less(from_now(until_s, until_ns), paid) then until_s, until_ns = instant(paid) end
     refunded_s, refunded_ns = split(refunded[1])
     notes = pack(NOTES, until_s, until_ns, refunded_s, refunded_ns, refunded[2], changes, fastest)
@@ -89,8 +89,8 @@ local function adjust(text, rate, cost, more)
 end
 
 function bucket(index, key, text, rule, fits)
-  local _, rate, count, cost, price_s, price_ns, price_part, room_s, room_ns, room_part, more =
-    unpack(">Bc13dddddddd", rule)
+  local rate, count, cost, price_s, price_ns, price_part, room_s, room_ns, room_part, more =
+    unpack(">c13dddddddd", rule, 3)
   local s, ns, part, stored_rate, last_s, last_ns, notes = now_s, now_ns, 0, rate, now_s, now_ns, ""
   if text ~= "" then
     if #text ~= BUCKET_SIZE and #text ~= BUCKET_SIZE + NOTES_SIZE then error(DAMAGED) end

@@ -1,17 +1,16 @@
 -- One call for one key. codec.py writes it and reads the reply, and docs/redis.md describes the stored values.
 --
 -- KEYS has a name for each rule, and then perhaps each rule's earlier name. ARGV has the header, the rules, and then
--- perhaps a seed for each rule. A time is seconds and nanoseconds. Two times are compared by the sign of their
--- difference, which is right even where a double cannot hold its size.
+-- perhaps a seed for each rule, which is its earlier value.
+--
+-- A time is seconds and nanoseconds. Two times are compared by the sign of their difference, which is right even where
+-- a double cannot hold its size.
 
 local ALLOW = 0
 local HIT = 1
 local PEEK = 2
 local CHARGE = 3 -- even past the limit
 local REFUND = 4
-
-local ASK = 1 -- If a value is missing and an earlier one may exist, the client is to fetch that.
-local SEEDED = 2 -- The client has fetched the earlier values.
 
 local PAGE = 512 -- This many bytes of a value are read at first. Only a log can have more.
 local PAGE_END = "511"
@@ -25,7 +24,7 @@ local pack = struct.pack
 local unpack = struct.unpack
 local format = string.format
 
-local verb, rule_count, lookup, now_s, now_ns = unpack(">BI2Bdd", ARGV[1])
+local verb, rule_count, now_s, now_ns = unpack(">BI2dd", ARGV[1])
 local time = call("TIME")
 local manual_clock_ms = now_s >= 0 and time[1] * 1000 + time[2] / 1000 -- the server's time, if it is not the one used
 if not manual_clock_ms then now_s, now_ns = time[1] + 0, time[2] * 1000 end
@@ -47,17 +46,17 @@ local function apply(index, fits)
   if index > rule_count then return fits, "" end
   local key, rule, life = KEYS[index], ARGV[index + 1], nil
   local text = call("GETRANGE", key, "0", PAGE_END)
-  if text == "" and lookup > 0 then
+  local algorithm, may_have_earlier = string.byte(rule, 1, 2)
+  if text == "" and may_have_earlier == 1 then
     local earlier = KEYS[rule_count + index]
     if not earlier or call("PTTL", earlier) ~= -2 then -- A seed must not bring back what a reset has just removed.
-      if lookup == ASK then return nil, "" end
-      local seed = ARGV[rule_count + index + 1]
+      local seed = #ARGV == 2 * rule_count + 1 and ARGV[rule_count + index + 1]
+      if not seed then return nil, "" end
       if seed ~= "" then
         life, text = unpack(">d", seed), string.sub(seed, 9)
         if verb ~= PEEK then call("SET", key, text, "PX", format("%d", life)) end
       end
     end
   end
-  local algorithm = string.byte(rule)
   return (algorithm == 3 and log or algorithm == 2 and window or bucket)(index, key, text, rule, fits, life)
 end

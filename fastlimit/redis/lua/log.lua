@@ -32,7 +32,7 @@ local function write_entry(s, ns, cost)
 end
 
 function log(index, key, text, rule, fits)
-  local _, cost, room, period_s, period_ns, segments, receipt = unpack(">Bddddd", rule)
+  local cost, room, period_s, period_ns, segments, receipt = unpack(">ddddd", rule, 3)
   local s, ns, newest, held, entries, first, stop = 0, 0, 0, 0, 0, LOG_SIZE, LOG_SIZE
   if #text == LONE_SIZE then
     s, ns, newest = unpack(LONE, text)

@@ -16,7 +16,7 @@ local function end_of_counter(key, life)
 end
 
 function window(index, key, text, rule, fits, life)
-  local _, cost, room, period_s, period_ns, segments, receipt = unpack(">Bddddd", rule)
+  local cost, room, period_s, period_ns, segments, receipt = unpack(">ddddd", rule, 3)
   local amount, s, ns = tonumber(text), 0, 0
   local is_counter = amount ~= nil
   if is_counter then
