@@ -58,7 +58,7 @@ local function adjust(text, rate, cost, more)
     end
     local given = least(least(price(cost, 0), most(alone, owed)), debt)
     if not below(nothing, given) then return end
-    noted = below(owed, debt) or below(debt, owed) -- Otherwise no hit is later than this one.
+    noted = below(owed, debt) -- Otherwise no hit is later than this one.
     debt, refunded = plus(debt, given, -1), plus(refunded, given, 1)
   else
     local function saturated(owed) -- A bucket owes at most 10^18 tokens, and at most 250 years' refill.
