@@ -182,8 +182,7 @@ class RefusalsBackend(Backend):
             strikes = streak.strikes = (*streak.strikes, now)[-_STRIKES:]
             goes_on = streak.refusal[0] and asked_at < streak.refusal[0] + _SPAN_NS
             if goes_on or (len(strikes) == _STRIKES and now - strikes[0] <= _SPAN_NS):
-                fields: Any = decision.__reduce__()[1]  # `reset_after` is a float, which would lose nanoseconds.
-                policy, limit, remaining, wait, reset, *_ = fields
-                times = 0 if wait == FOREVER else now + wait, now + reset
+                wait = decision._wait_ns
+                times = 0 if wait == FOREVER else now + wait, now + decision._reset_ns
                 until = min(asked_at + wait, now + _SPAN_NS)
-                streak.refusal = until, policy, limit, remaining, *times
+                streak.refusal = until, decision.policy, decision.limit, decision.remaining, *times

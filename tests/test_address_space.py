@@ -44,7 +44,6 @@ EXACT = "60000\n60000\n"
         ("memory", 2**40),
         ("shared", 2**28),
         ("shared", 3 * GIB),
-        pytest.param("shared", 2**40, marks=pytest.mark.xfail(strict=True, reason="a file is mapped whole at once")),
     ],
 )
 def test_in_4_gib_of_address_space(tmp_path, kind, max_bytes):

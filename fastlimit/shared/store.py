@@ -23,6 +23,7 @@ from fastlimit.table import DEFAULT_MAX_BYTES, HOOKS, TableBackend, WhenFull, ch
 
 _log = logging.getLogger("fastlimit")
 
+_SUFFIX, _OLD_SUFFIX = ".2.fastlimit", ".fastlimit"  # People can tell which files a migration has left behind.
 _TURN_WAIT_SECONDS = 20.0  # for another process's migration, which may have been stopped
 _MIGRATION_TRIES = 20
 
@@ -59,7 +60,7 @@ class SharedStore(Store):
         can become that name's file. Any other gets a file of its own."""
         assert name
         old_digest = identity(name, policies)
-        old, origin = self._path(name, old_digest), old_digest[:16]
+        old, origin = self._path(name, old_digest, _OLD_SUFFIX), old_digest[:16]
         attach = partial(self._attach, policies, name, clock, bookmark, old_digest)
         with _explained(self._path(name, _digest(name))):
             files.make_directory(Path(self.directory))
@@ -75,9 +76,9 @@ class SharedStore(Store):
         policies, bookmark = backend.table.bookmark
         return policies, _Bookmarked(self, bookmark)
 
-    def _path(self, name: str, digest: bytes) -> Path:
+    def _path(self, name: str, digest: bytes, suffix: str = _SUFFIX) -> Path:
         readable = re.sub(r"[^A-Za-z0-9]+", "_", name[:64])  # only a hint to people; the digest tells files apart
-        return Path(self.directory, f"{readable}-{digest[:16].hex()}.fastlimit")
+        return Path(self.directory, f"{readable}-{digest[:16].hex()}{suffix}")
 
     def _attach(
         self,
@@ -89,7 +90,7 @@ class SharedStore(Store):
         digest: bytes,
     ) -> tuple[SharedTable, bytes]:
         """The table, and the digest of the file of format 1 that it replaces."""
-        path, old = self._path(name, digest), self._path(name, old_digest)
+        path, old = self._path(name, digest), self._path(name, old_digest, _OLD_SUFFIX)
         if has_old := os.path.lexists(old):
             with _explained(old):
                 _migrate(old, old_digest, path, digest, policies, clock, self.max_bytes)

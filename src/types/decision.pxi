@@ -101,6 +101,10 @@ cdef class Decision:
         return self.outcome.wait
 
     @property
+    def _reset_ns(self):
+        return self.outcome.reset_after
+
+    @property
     def _delay_ns(self):
         return self.outcome.delay
 
