@@ -1,4 +1,4 @@
-"""python -m checks.model: explore every interleaving of each scene, then find a fault without each safeguard."""
+"""python -m checks.model [MODEL...]: explore every state of each scene, then find a fault without each safeguard."""
 
 import re
 import subprocess
@@ -7,42 +7,73 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-MODEL = Path(__file__).with_name("slots.pml").absolute()
 
-
-class Scene(NamedTuple):
+class Counter(NamedTuple):
     callers: int
     sweeps: int
     updaters: int
     ticks: int
+    other: str = "0"
+    kills: int = 1
 
 
-SOUND = [Scene(2, 2, 0, 2), Scene(2, 0, 1, 2), Scene(1, 0, 2, 3), Scene(1, 2, 1, 2), Scene(1, 1, 2, 1)]
+class Log(NamedTuple):
+    limit: int
+    period: int
+    ticks: int
+    kills: int
+    coarsen: int
 
-# Each safeguard, and one of those scenes in which it matters.
-SAFEGUARDS = {
-    "GENERATION_TAG": SOUND[0],
-    "FREEZING": SOUND[0],
-    "SECOND_IDLE_CHECK": SOUND[0],
-    "CLOCK_UNDER_LOCK": SOUND[0],
-    "SECOND_READING": SOUND[0],
-    "VERSION_TAG": SOUND[1],
-    "SINCE_CHECK": SOUND[1],
-    "CONVERTED_CHECK": SOUND[1],
-    "VERSION_RECHECK": SOUND[2],
-    "CONVERT_ALL": SOUND[2],
+
+class Policies(NamedTuple):
+    callers: int
+    sweeps: int
+    ticks: int
+    budget: str
+    kills: int = 1
+    sharer: int = 0
+
+
+# Each scene is listed with safeguards that matter in it.
+SCENES = {
+    Counter(2, 2, 0, 1): "GENERATION_TAG FREEZE_TO_LOOK FREEZE_TO_COPY SECOND_IDLE_CHECK",
+    Counter(2, 1, 0, 2): "CLOCK_UNDER_LOCK SECOND_READING NEEDS_CARE LATEST_AT_REBUILD FREEZE_BEFORE_CLOCK",
+    Counter(2, 0, 1, 2): "SALT_OF_UPDATES FREEZE_TO_CONVERT LATEST_AT_CATCH_UP SINCE_CHECK SINCE_AFTER_PUBLISHING "
+    "CURRENT_WITH_NO_LOCK CURRENT_UNDER_LOCK REGION_VERSION SPARE_RULES CONVERTED_CHECK REPLAY",
+    Counter(1, 0, 2, 3): "CONVERT_ALL",
+    Counter(1, 1, 1, 2): "KNOWN_BEFORE_CLOCK",
+    Counter(1, 1, 2, 1): "",
+    Counter(3, 0, 0, 1, "SLOWER"): "SALT_OF_COUNT RATE_WORD FOREIGN_IN_BATCH",
+    Counter(2, 0, 1, 1, "SLOWER"): "",
+    Counter(2, 1, 0, 2, "LOCKING"): "",
+    Log(4, 4, 6, 0, 0): "ROOM_TO_APPEND NEWEST_EXPIRY LATEST_AT_SETTLE LATEST_AT_REBUILD CARE_FOR_LOGS",
+    Log(3, 3, 5, 2, 0): "PERSIST_EXPIRY WORD_BEFORE_CELL JOURNAL REPLAY LATEST_AT_CHARGE",
+    Log(4, 4, 4, 1, 1): "MERGE_INTO_LATER EXPIRED_RECEIPT",
+    Policies(2, 1, 2, "NO_BUDGET"): "CHECK_ALL_FIRST KEEP_SIBLINGS",
+    Policies(2, 1, 1, "SAME_SHARD"): "LOCK_ONCE UNLOCK_ONCE SHARDS_AGAIN LOOK_AGAIN KEEP_DECIDING",
+    Policies(3, 0, 1, "LATER_SHARD"): "LOCK_BOTH RELEASE_FIRST",
+    Policies(2, 1, 1, "EARLIER_SHARD"): "",
+    Policies(2, 0, 2, "SAME_SHARD", sharer=1): "DECIDING_NOT_COUNTED",
 }
+
+# The models have these safeguards, and the core does not yet. Each fails the target until it is added there.
+MISSING = {"FREEZE_BEFORE_CLOCK", "KNOWN_BEFORE_CLOCK", "CARE_FOR_LOGS", "LATEST_AT_CHARGE"}
+
+
+def model_of(scene):
+    return type(scene).__name__.lower()
 
 
 def explore(scene, without=None):
     """Returns the number of states, and the first error if there is one."""
     defines = [f"-D{name.upper()}={value}" for name, value in scene._asdict().items()]
+    model = Path(__file__).with_name(f"{model_of(scene)}.pml").absolute()
     with tempfile.TemporaryDirectory() as directory:
         for command in (
-            ["spin", "-a", *defines, f"-DWITHOUT={without or 0}", MODEL],
+            ["spin", "-a", *defines, f"-DWITHOUT={without or 0}", model],
             # Partial-order reduction has nothing to add to the model's own atomic steps.
-            ["cc", "-O0" if without else "-O1", "-w", "-DSAFETY", "-DNOREDUCE", "-DMEMLIM=4096", "pan.c", "-o", "pan"],
-            ["./pan", "-n", "-b", "-w24"],  # -b: a search that is cut short is an error
+            ["cc", "-O0" if without else "-O1", "-w", "-DSAFETY", "-DNOREDUCE", "-DMEMLIM=2000", "pan.c", "-o", "pan"],
+            ["./pan", "-n", "-b", "-w24", "-m1000000"],  # -b: a search that is cut short is an error
         ):
             done = subprocess.run(command, cwd=directory, capture_output=True, text=True, check=False)
             if done.returncode or "MEMLIM bound" in done.stdout or "out of memory" in done.stdout:
@@ -53,21 +84,32 @@ def explore(scene, without=None):
     return int(float(re.search(r"(\S+) states, stored", done.stdout)[1])), error and error[1]
 
 
-def main():
-    passed = True
-    for scene in SOUND:
-        states, error = explore(scene)
-        print(f"{scene}: {states:,} states, {f'FAULT: {error}' if error else 'no fault'}", flush=True)
-        passed &= not error
-    for safeguard, scene in SAFEGUARDS.items():
+def is_fault(error):
+    """An invalid end state is a deadlock. Any other error that is no assertion of ours is the model's own."""
+    return bool(error) and error.startswith(("assertion violated", "invalid end state")) and "array index" not in error
+
+
+def check(scene):
+    states, error = explore(scene)
+    print(f"{scene}: {states:,} states, {f'FAULT: {error}' if error else 'no fault'}", flush=True)
+    passed = not error
+    for safeguard in SCENES[scene].split():
         states, error = explore(scene, safeguard)
-        found = bool(error) and error.startswith("assertion violated") and "array index" not in error
-        print(
-            f"without {safeguard}: {'a fault, as expected' if found else 'NOT FOUND'} ({states:,} states)", flush=True
-        )
-        passed &= found
+        if not is_fault(error):
+            result = f"NOT FOUND ({error or 'no error'})"
+        elif safeguard in MISSING:
+            result = f"A FAULT IN THE CORE, which lacks it: {error}"
+        else:
+            result = "a fault, as expected"
+        print(f"  without {safeguard}: {result}", flush=True)
+        passed &= is_fault(error) and safeguard not in MISSING
     return passed
 
 
+def main(models):
+    results = [check(scene) for scene in SCENES if not models or model_of(scene) in models]
+    return results and all(results)
+
+
 if __name__ == "__main__":
-    sys.exit(not main())
+    sys.exit(not main(sys.argv[1:]))
