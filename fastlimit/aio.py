@@ -3,7 +3,7 @@
 from fastlimit import calls
 from fastlimit._checks import Seconds
 from fastlimit._core import Batch, Decision, LimiterBase, key_bytes, try_hit
-from fastlimit.arguments import Cost, Costs, Key, Keys
+from fastlimit.arguments import BatchCosts, Cost, Key, Keys
 from fastlimit.waiting.acquire import wait_in_task
 
 
@@ -33,7 +33,7 @@ class AsyncLimiter:
         limiter = self._limiter
         return limiter._try_acquire(key, cost, timeout) or await wait_in_task(limiter._need_queue(), key, cost, timeout)
 
-    async def allow_many(self, keys: Keys, costs: Costs = 1) -> "memoryview[bool]":
+    async def allow_many(self, keys: Keys, costs: BatchCosts = 1) -> "memoryview[bool]":
         batch = Batch(keys, costs, self._backend.policy_count)
         await self._backend.allow_many_async(batch)
         return batch.answers

@@ -16,7 +16,7 @@ class Array(Protocol):
 
 
 Keys = Sequence[Key] | Array
-Costs = SupportsIndex | Sequence[Cost] | Array
+BatchCosts = SupportsIndex | Sequence[Cost] | Array
 
 
 def check_constants(limiter: object, key: Any, cost: Any) -> None:

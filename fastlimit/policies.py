@@ -69,7 +69,7 @@ class Policy:
         return Rule(self._algorithm, not self.per_key, self._segments(), rate.count, rate.period_ns, self.limit)
 
     def _kind(self) -> str:
-        """All that an update cannot change. Stores keep different kinds apart by this text."""
+        """All that an update cannot change. It is part of `identity`, so it is stored."""
         parts = self._algorithm, self._segments(), self.per_key, self.rate.count > 0
         return ".".join(str(int(part)) for part in parts)
 
@@ -170,7 +170,7 @@ def gather(given: tuple[Policy | str, ...]) -> tuple[Policy, ...]:
 
 
 def identity(name: str, policies: tuple[Policy, ...]) -> bytes:
-    """The digest by which format 1 knew a limiter, in the name of its file and of its keys on Redis."""
+    """A digest for stored names. Format 1 knew a limiter by it, and with no policies it stands for a long name."""
     import hashlib  # It is slow to load, and a limiter in memory never needs it.
 
     kinds = ",".join(policy._kind() for policy in policies)

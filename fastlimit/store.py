@@ -15,7 +15,7 @@ class Stats(NamedTuple):
     """Keys held, counting idle ones that have not been reclaimed yet."""
     bytes: int
     overflowed: int
-    """Decisions that found the store full."""
+    """Logs that were coarsened, and new keys that found no room."""
 
 
 class Store(ABC):

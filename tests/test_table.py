@@ -295,6 +295,22 @@ def test_a_refusal_for_room_names_a_wait_that_holds(make_table, clock, rates):
     assert limiter.hit(newcomer).reason == "policy"
 
 
+def test_a_key_that_is_let_through_uncounted_says_so(make_table):
+    limiter = make_table("1/hour", max_bytes=SMALL, when_full="allow")
+    flood(limiter)
+    assert [(hit.allowed, hit.reason) for hit in map(limiter.hit, (0, -1))] == [(False, "policy"), (True, "store_full")]
+
+
+def test_a_quiet_limiter_reclaims_every_shard(make_table, clock):
+    for _ in range(5):
+        limiter = make_table(TokenBucket("1/s"))
+        flood(limiter, 20_000)
+        for _ in range(1000):
+            clock.advance(1.5)
+            limiter.allow("the only caller")
+        assert limiter.stats().keys == 1
+
+
 def test_an_idle_global_budget_is_not_taken_for_room(make_table, clock):
     limiter = make_table("10/hour", TokenBucket("1000000000/s", per_key=False), max_bytes=SMALL)
     flood(limiter)

@@ -56,9 +56,6 @@ SCENES = {
     Policies(2, 0, 2, "SAME_SHARD", sharer=1): "DECIDING_NOT_COUNTED",
 }
 
-# The models have these safeguards, and the core does not yet. Each fails the target until it is added there.
-MISSING = {"FREEZE_BEFORE_CLOCK", "KNOWN_BEFORE_CLOCK", "CARE_FOR_LOGS", "LATEST_AT_CHARGE"}
-
 
 def model_of(scene):
     return type(scene).__name__.lower()
@@ -95,14 +92,9 @@ def check(scene):
     passed = not error
     for safeguard in SCENES[scene].split():
         states, error = explore(scene, safeguard)
-        if not is_fault(error):
-            result = f"NOT FOUND ({error or 'no error'})"
-        elif safeguard in MISSING:
-            result = f"A FAULT IN THE CORE, which lacks it: {error}"
-        else:
-            result = "a fault, as expected"
+        result = f"NOT FOUND ({error or 'no error'})" if not is_fault(error) else "a fault, as expected"
         print(f"  without {safeguard}: {result}", flush=True)
-        passed &= is_fault(error) and safeguard not in MISSING
+        passed &= is_fault(error)
     return passed
 
 

@@ -289,7 +289,7 @@ inline hit() {
     :: else ->
         look();
         if
-        :: log.total + cost > LIMIT -> when(!stale || !with(CARE_FOR_LOGS), refused())
+        :: log.total + cost > LIMIT -> when(!stale || !with(CARE_FOR_LOGS) || until <= now + PERIOD, refused())
         :: else -> reserve_and_charge(); admitted()
         fi
     fi

@@ -27,15 +27,13 @@ cdef struct AdmittedHit:
 cdef inline bint enter(
     Table* table, LockedKeys* locked, View* views, uint64_t fingerprint, Caller* caller
 ) noexcept nogil:
-    cdef uint64_t key, policy
+    cdef uint64_t policy
     if not locked_keys.enter(table, locked, fingerprint, 0, caller, table.key_count):
         return False
     for policy in range(table.policy_count):
         views[policy].rule, views[policy].until = &locked.rules[policy], 0
         locked_keys.look_again(table, locked, &views[policy])
-    for key in range(table.key_count if not table.clock else 0):
-        if locked.shards[key].region:  # What has expired by now may be dropped from a log with no later hit to show it.
-            locked.shards[key].region.latest = locked.now
+    locked_keys.keep_time(table, locked, table.key_count)
     return True
 
 

@@ -15,7 +15,8 @@ from table.file_format cimport GLOBAL_FINGERPRINT, Region
 from table.locks cimport Caller
 from table.rebuild cimport DONE, FAILED, FULL, Status
 from table.shards cimport (
-    Shard, Table, find, is_current, lock_of, prefetch_home, probe, read_clock, rules_of, shard_at, take_block,
+    Shard, Table, algorithm_of, find, is_current, lock_of, prefetch_home, probe, read_clock, rules_of, shard_at,
+    take_block,
 )
 from table.sizing cimport Need, Sieve
 
@@ -54,8 +55,11 @@ cdef inline bint __fastcall enter(
             return False
         if not lock(table, locked, caller, keys):
             return False
-        # The clock is read only now: a key that is missing may have been swept at any time until the lock was taken.
         known = load(&table.known)
+        if unlikely(table.lock_free or table.header.has_lock_free_readers) and is_current(table, known):
+            for key in range(keys):
+                freeze_counters(table, rules_of(table, known), locked.shards[key].index, locked.keys[key])
+        # The clock is read only now. Until here, the key may have been swept, or charged with no lock.
         locked.now = reading if reading and not caller and not table.clock else read_clock(table, caller != NULL)
         order_loads()
         if not unlikely(not is_current(table, known)):
@@ -75,6 +79,24 @@ cdef inline bint __fastcall enter(
         if region and not unlikely(table.clock != NULL):
             locked.now = max(locked.now, region.latest)
     return True
+
+
+cdef inline void freeze_counters(const Table* table, const Rule* rules, uint64_t index, uint64_t key) noexcept nogil:
+    cdef Shard shard = shard_at(table, index)
+    cdef uint64_t policy
+    cdef Slot* slot
+    for policy in range(table.policy_count):
+        slot = find(&shard, key, &rules[policy])
+        if slot:
+            dispatch.freeze(algorithm_of(table, slot), slot)
+
+
+cdef inline void __fastcall keep_time(const Table* table, const LockedKeys* locked, uint64_t keys) noexcept nogil:
+    """Before a log is written. What has expired by now may be dropped from it with no later hit to show that."""
+    cdef uint64_t key
+    for key in range(keys if not table.clock else 0):
+        if locked.shards[key].region:
+            locked.shards[key].region.latest = locked.now
 
 
 cdef inline bint __fastcall lock(Table* table, const LockedKeys* locked, Caller* caller, uint64_t keys) noexcept nogil:

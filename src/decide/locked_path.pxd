@@ -4,7 +4,7 @@ from libc.stdint cimport uint64_t
 
 from algorithms cimport dispatch
 from algorithms.dispatch cimport View
-from algorithms.rules cimport Rule, block_bytes
+from algorithms.rules cimport block_bytes
 from base cimport uptime
 from base.arithmetic cimport NEVER, SECOND, saturating_sub
 from base.atomics cimport unlikely
@@ -41,8 +41,10 @@ cdef inline Verdict __fastcall judge(
         if outcome:
             delay = max(delay, dispatch.delay(views[policy].rule, views[policy].state, locked.now))
 
+    if not longest and request.consume:
+        locked_keys.keep_time(table, locked, keys)
     if longest:
-        if not caller and unlikely(needs_care(&locked.rules[blocker], views, request, longest, policies)):
+        if not caller and unlikely(needs_care(&views[blocker], views, request, longest, policies)):
             room = FAILED
         for policy in range(policies if caller and request.consume else 0):
             if request.costs[policy] and dispatch.is_foreign(&views[policy]):  # The wait holds at this caller's rate.
@@ -63,19 +65,23 @@ cdef inline Verdict __fastcall judge(
             describe_one(outcome, views, blocker, allowed, policies)
         else:
             describe_full(outcome, views, locked.shards[0].region)
+        if unlikely(room == FULL):
+            outcome.reason = STORE_FULL
     locked_keys.leave(table, locked, views, keys)
     return ALLOWED if allowed else UNDECIDED if room == FAILED else REFUSED
 
 
 cdef inline bint __fastcall needs_care(
-    const Rule* blocker, const View* views, const Request* request, uint64_t wait, uint64_t policies
+    const View* blocker, const View* views, const Request* request, uint64_t wait, uint64_t policies
 ) noexcept nogil:
-    """A counter that was written at a later time than a quick reading can refuse what fits."""
+    """State that was written at a later time than a quick reading can refuse what fits."""
     cdef uint64_t policy
     for policy in range(policies):
         if dispatch.is_foreign(&views[policy]):
             return True
-    return dispatch.is_counter(blocker.algorithm) and (wait <= uptime.MAX_EARLY_NS or request.reading)
+    if dispatch.is_counter(blocker.rule.algorithm):
+        return wait <= uptime.MAX_EARLY_NS or request.reading
+    return blocker.until > blocker.now + blocker.rule.period
 
 
 cdef inline bint __fastcall is_ready(
@@ -139,4 +145,3 @@ cdef inline void describe_full(Outcome* outcome, const View* views, const Region
         policy += 1
     outcome.policy, outcome.limit, outcome.remaining = policy, views[policy].rule.limit, 0
     outcome.wait = outcome.reset_after = (saturating_sub(region.room_at, views[0].now) if region else 0) or SECOND
-    outcome.reason = STORE_FULL

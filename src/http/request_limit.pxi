@@ -25,7 +25,7 @@ cdef class RequestLimitBase:
         self.store_error, self.fail, self.refuse, self.wait_out = store_error, fail, refuse, wait_out
 
     async def check(self, request, dict hits not None):
-        """AdmittedHit the request and add it to `hits`. Returns the refusal, or None once the request may go on."""
+        """Hit the request and add it to `hits`. Returns the refusal, or None once the request may go on."""
         limiter, key, cost = self.limiter, self.key, self.cost
         if callable(limiter):
             if type(limiter := limiter(request)) is CoroutineType:

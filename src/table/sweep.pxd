@@ -3,7 +3,8 @@
 from libc.stdint cimport uint64_t
 
 from base.arithmetic cimport SECOND
-from base.atomics cimport compare_and_swap, load, store, unlikely
+from base.atomics cimport compare_and_swap, load, order_loads, store, unlikely
+from hashing cimport fingerprint
 from table cimport arena, file_format, locks, rebuild, sizing, update
 from table.locks cimport Caller
 from table.rebuild cimport RECHECK_NS_PER_BYTE
@@ -23,12 +24,14 @@ cdef inline void __fastcall if_due(Table* table, uint64_t now) noexcept nogil:
 
 
 cdef inline void next_shard(Table* table, uint64_t now) noexcept nogil:
-    cdef uint64_t index, due = load(&table.header.sweep_at)
+    cdef uint64_t step, index, due = load(&table.header.sweep_at)
     cdef bint found
     if now < due or not compare_and_swap(&table.header.sweep_at, due, now + SECOND):
         return
     store(&table.header.last_swept, now)
-    for index in range(table.shape.shards):
+    for step in range(table.shape.shards):
+        # It starts at random, or on a quiet limiter one live shard, which is always due, would hide the others.
+        index = ((fingerprint.stir(now) >> 32) + step) % table.shape.shards
         if shard_at(table, index).region and locks.try_lock_shard(table, index):
             found = sweep_shard(table, index, now)
             locks.release(lock_of(table, index))
@@ -47,7 +50,8 @@ cdef inline bint sweep_shard(Table* table, uint64_t index, uint64_t due) noexcep
     cdef Survey sample
     if not shard.region or due < shard.region.sweep_at:
         return False
-    cdef uint64_t now = read_clock(table, True), known = load(&table.known)
+    cdef uint64_t known = load(&table.known), now = read_clock(table, True)  # The time is not before these rules began.
+    order_loads()
     if not is_current(table, known):
         return False
     update.catch_up(table, &shard, known >> 1)

@@ -1,4 +1,4 @@
-# Every decision passes through `route`, which checks the user's arguments and hands them to a backend.
+# A call that wants a Decision passes through `route`, which checks the user's arguments and hands them to a backend.
 
 cimport cython
 from libc.stdint cimport uint64_t
