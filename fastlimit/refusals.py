@@ -5,6 +5,7 @@ It only ever refuses, so it cannot admit too much.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -41,6 +42,9 @@ class _Streaks:
     def __init__(self) -> None:
         self.by_key: dict[bytes, dict[Costs, _Streak]] = {}
 
+    def forget(self, key: bytes | None, *, has_global: bool) -> None:
+        self.by_key.clear() if key is None or has_global else self.by_key.pop(key, None)
+
 
 _by_name: "WeakValueDictionary[str, _Streaks]" = WeakValueDictionary()
 
@@ -53,7 +57,8 @@ class RefusalsBackend(Backend):
         self.inner, self.spans_processes, self.now = inner, inner.spans_processes, reader(inner.clock)
         self.shared = _by_name.setdefault(name, _Streaks())
         self.streaks, self.numbers = self.shared.by_key, object()  # `numbers` stands for this limiter's, as they are
-        self.has_global = not all(policy.per_key for policy in inner.policies)
+        # Not a method, so that an inner backend can keep it without keeping this one alive.
+        self.forget = partial(self.shared.forget, has_global=not all(policy.per_key for policy in inner.policies))
 
     @property
     def policies(self) -> tuple[Policy, ...]:
@@ -95,7 +100,7 @@ class RefusalsBackend(Backend):
         try:
             decision = await self.inner.decide_async(key, costs, consume, max_delay_ns, block_ns)
         except BaseException:  # A hit that is cancelled is refunded.
-            self._forget(key)
+            self.forget(key)
             raise
         if consume and (known or not decision):
             self._note(key, costs, decision, known, numbers, asked_at, is_hit=block_ns == max_delay_ns == FOREVER)
@@ -138,15 +143,12 @@ class RefusalsBackend(Backend):
     def stats(self) -> tuple[int, int, int]:
         return self.inner.stats()
 
-    def _forget(self, key: bytes | None) -> None:
-        self.streaks.clear() if key is None or self.has_global else self.streaks.pop(key, None)
-
     @contextmanager
     def _forgetting(self, key: bytes | None) -> Iterator[None]:
         try:
             yield
         finally:
-            self._forget(key)
+            self.forget(key)
 
     def _streak(self, key: bytes, costs: Costs) -> _Streak:
         """A new one. When there is no room all are dropped, which costs each flood only a few more calls."""

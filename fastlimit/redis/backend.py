@@ -49,11 +49,11 @@ class RedisBackend(Backend):
         return verdict(self.threads.run(self.ask([Request(self.codec(), ALLOW, label_of(key), costs)]))[0])
 
     def decide(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
-        request = Request(self.codec(), HIT if consume else PEEK, label_of(key), costs, max_delay_ns)
+        request = Request(self.codec(), HIT if consume else PEEK, label_of(key), costs, max_delay_ns, key)
         return request.codec.decision(request, self.threads.run(self.ask([request]))[0])
 
     async def decide_async(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
-        request = Request(self.codec(), HIT if consume else PEEK, label_of(key), costs, max_delay_ns)
+        request = Request(self.codec(), HIT if consume else PEEK, label_of(key), costs, max_delay_ns, key)
         reply = self.pipeline.post(self.ask, request)
         try:
             return request.codec.decision(request, await reply)

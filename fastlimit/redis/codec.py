@@ -41,6 +41,7 @@ class Request:
     label: bytes
     costs: Costs
     max_delay_ns: int = FOREVER
+    key: bytes = b""  # of a hit, for whoever is told of its refund
     reply: bytes = b""
     hit: "Request | None" = None  # what a refund corrects
 

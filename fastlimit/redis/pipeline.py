@@ -20,12 +20,16 @@ class Pipeline:
         self.loops, self.most_at_once = loops, most_at_once
         self.gathering: dict[LoopId, _Calls] = {}
         self.under_way: dict[int, tuple[LoopId, _Calls]] = {}  # by the list's id
+        # Is told the key once a refund has been made, which may be after its caller was cancelled.
+        self.on_refund: Callable[[bytes], object] = lambda key: None
 
     def post(self, ask: Ask, request: Request) -> "asyncio.Future[Any]":
         """Cancelling the reply withdraws the request, or refunds it if it is a hit that has been sent."""
         here = loop_id()
         reply = here[1].create_future()
         if (calls := self.gathering.get(here)) is None:
+            if self.gathering:
+                self._drop_closed_loops()
             self.loops.start(self._sending(ask, here), here)
             calls = self.gathering[here] = []
         calls.append((request, reply))
@@ -41,19 +45,30 @@ class Pipeline:
                 sent = [call for call in calls[start : start + self.most_at_once] if not call[1].cancelled()]
                 replies, refunds = (yield from ask([request for request, _ in sent])), []
                 for (request, future), reply in zip(sent, replies, strict=True):
+                    if request.hit:
+                        self.on_refund(request.hit.key)
                     if future.cancelled():
                         refunds += undoing(request, reply)
                     else:
                         future.set_result(reply)
                 if refunds:
                     yield from ask(refunds)
+                    for request, future in sent:
+                        if future.cancelled():
+                            self.on_refund(request.key)
         except BaseException as error:  # No caller may be left waiting.
             for _, future in calls:
-                if not future.done():
+                if not (future.done() or here[1].is_closed()):
                     future.set_exception(error) if isinstance(error, Exception) else future.cancel()
             raise
         finally:
             self.under_way.pop(id(calls), None)
+
+    def _drop_closed_loops(self) -> None:
+        """A loop that was closed before its next turn never sends what it had gathered."""
+        for where in list(self.gathering):
+            if where[1].is_closed():
+                self.gathering.pop(where, None)
 
     def _owes_a_refund(self, here: LoopId) -> bool:
         sent = (calls for where, calls in list(self.under_way.values()) if where == here)

@@ -91,11 +91,14 @@ class RedisStore(Store):
 
         assert name
         layout = Layout.new(Names(self._prefix, name, policies), policies, reader(clock)())
-        backend: Backend = RedisBackend(Codec(layout, clock), self._router, self._threads, self._loops)
+        remote = RedisBackend(Codec(layout, clock), self._router, self._threads, self._loops)
+        backend: Backend = remote
         if self._on_error != "raise":
             local = MemoryStore()._open(policies, name, clock) if self._on_error == "local" else None
             backend = FallbackBackend(backend, name, self._on_error, local)
-        return RefusalsBackend(backend, name)
+        refusals = RefusalsBackend(backend, name)
+        remote.pipeline.on_refund = refusals.forget
+        return refusals
 
     def __repr__(self) -> str:
         options = f"prefix={self._prefix!r}, timeout={self._timeout}, on_error={self._on_error!r}"

@@ -241,3 +241,30 @@ def test_a_connection_that_closed_while_the_loop_was_blocked_is_replaced(own_ser
         return await limiter.aio.hit()
 
     assert run(main()).remaining == 3
+
+
+def test_a_loop_that_is_closed_during_a_call_is_dropped_without_an_error(server):
+    code = """
+        import asyncio, gc, sys, weakref, fastlimit
+        limiter, loops, errors = fastlimit.Limiter("99/hour", name="a", store=sys.argv[1] + "?timeout=20"), [], []
+        sys.unraisablehook = lambda error: error.exc_type is RuntimeError and errors.append(str(error.exc_value))
+
+        def close_after(turns):
+            loop = asyncio.new_event_loop()
+            loops.append(weakref.ref(loop))
+            loop.set_exception_handler(lambda *_: None)
+            loop.run_until_complete(limiter.aio.hit())
+            loop.create_task(limiter.aio.hit())
+            for _ in range(turns):
+                loop.stop()
+                loop.run_forever()
+            loop.close()
+
+        for turns in range(1, 5):
+            close_after(turns)
+        asyncio.run(limiter.aio.hit())
+        gc.collect()
+        gc.collect()
+        print(sum(loop() is not None for loop in loops), errors)
+    """
+    assert run_python(code, server.url).strip() == "0 []"

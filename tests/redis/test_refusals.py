@@ -153,3 +153,28 @@ def test_memory_is_bounded(make, monkeypatch):
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 300_000
+
+
+@pytest.mark.parametrize("verb", ["hit", "settle"])
+def test_a_refund_that_outlasts_its_cancelled_caller_takes_effect_at_once(server, relay, clock, verb):
+    slow, direct = (
+        Limiter("1/hour", name="a", store=RedisStore(url, timeout=20), clock=clock) for url in (relay.url, server.url)
+    )
+
+    async def main():
+        if verb == "hit":
+            await slow.aio.peek()
+            relay.hold_replies()
+            task = asyncio.create_task(slow.aio.hit())
+            await asyncio.to_thread(relay.reply_held.wait)
+        else:
+            task = asyncio.create_task(slow.aio.settle(await asyncio.to_thread(slow.hit), 0))
+            await asyncio.sleep(0)
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+        flood(direct)
+        relay.replies_pass.set()
+
+    asyncio.run(main())
+    assert direct.allow()

@@ -85,7 +85,7 @@ class _LoopState:
                 done.set_result(None) if isinstance(error, StopIteration) else done.set_exception(error)
         finally:
             steps.close()
-            if done:
+            if done and not self.loop.is_closed():
                 done.cancel()  # if Ctrl-C has ended the run
             self.turns.release()
             self.tasks.discard(asyncio.current_task(self.loop))
