@@ -33,7 +33,7 @@ class RedisBackend(Backend):
         super().__init__(len(codec.layout.policies), codec.clock)
         self.first_codec, self.router, self.threads, self.loops = codec, router, threads, loops
         self.requests_per_trip = _VALUES_PER_TRIP // self.policy_count
-        self.pipeline = Pipeline(loops, self.requests_per_trip)
+        self.pipeline = Pipeline(loops, self.requests_per_trip, router.timeout)
 
     @property
     def policies(self) -> tuple[Policy, ...]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any
 
 from fastlimit.redis.client.loops import TICK, LoopConnections, LoopId, loop_id
@@ -12,13 +13,16 @@ from fastlimit.redis.codec import Request, undoing
 Ask = Callable[[Sequence[Request]], Steps[list[Any]]]
 _Calls = list[tuple[Request, "asyncio.Future[Any]"]]
 
+# A signal handler that raises can make asyncio lose a task's wake-up, and then its refund never comes.
+_REFUND_TIMEOUTS = 4
+
 
 class Pipeline:
     """The calls made in one turn of the loop go together, without waiting for any that are under way."""
 
-    def __init__(self, loops: LoopConnections, most_at_once: int) -> None:
-        self.loops, self.most_at_once = loops, most_at_once
-        self.gathering: dict[LoopId, _Calls] = {}
+    def __init__(self, loops: LoopConnections, most_at_once: int, timeout: float) -> None:
+        self.loops, self.most_at_once, self.timeout = loops, most_at_once, timeout
+        self.gathering: dict[LoopId, tuple[_Calls, asyncio.Task[None]]] = {}  # with the task that is to send them
         self.under_way: dict[int, tuple[LoopId, _Calls]] = {}  # by the list's id
         # Is told the key once a refund has been made, which may be after its caller was cancelled.
         self.on_refund: Callable[[bytes], object] = lambda key: None
@@ -27,18 +31,18 @@ class Pipeline:
         """Cancelling the reply withdraws the request, or refunds it if it is a hit that has been sent."""
         here = loop_id()
         reply = here[1].create_future()
-        if (calls := self.gathering.get(here)) is None:
+        calls, sender = self.gathering.get(here) or ([], None)
+        if sender is None or sender.done():  # An exception from a signal handler can end it before it sends.
             if self.gathering:
                 self._drop_closed_loops()
-            self.loops.start(self._sending(ask, here), here)
-            calls = self.gathering[here] = []
+            self.gathering[here] = calls, self.loops.start(self._sending(ask, here), here)
         calls.append((request, reply))
         return reply
 
     def _sending(self, ask: Ask, here: LoopId) -> Steps[None]:
-        while self.under_way and self._owes_a_refund(here):  # Later calls must not be refused for a cancelled one.
-            yield TICK
-        calls = self.gathering.pop(here)
+        if self.under_way:
+            yield from self._waiting_for_refunds(here)
+        calls, _ = self.gathering.pop(here)
         try:
             self.under_way[id(calls)] = here, calls
             for start in range(0, len(calls), self.most_at_once):
@@ -70,6 +74,16 @@ class Pipeline:
             if where[1].is_closed():
                 self.gathering.pop(where, None)
 
-    def _owes_a_refund(self, here: LoopId) -> bool:
+    def _waiting_for_refunds(self, here: LoopId) -> Steps[None]:
+        """Later calls must not be refused for a cancelled one."""
+        deadline = monotonic() + _REFUND_TIMEOUTS * self.timeout
+        while owing := self._owing_refunds(here):
+            if monotonic() >= deadline:
+                for calls in owing:
+                    self.under_way.pop(id(calls), None)
+                return
+            yield TICK
+
+    def _owing_refunds(self, here: LoopId) -> list[_Calls]:
         sent = (calls for where, calls in list(self.under_way.values()) if where == here)
-        return any(future.cancelled() for calls in sent for _, future in calls)
+        return [calls for calls in sent if any(future.cancelled() for _, future in calls)]

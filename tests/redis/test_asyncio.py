@@ -268,3 +268,50 @@ def test_a_loop_that_is_closed_during_a_call_is_dropped_without_an_error(server)
         print(sum(loop() is not None for loop in loops), errors)
     """
     assert run_python(code, server.url).strip() == "0 []"
+
+
+def test_a_signal_that_ends_a_run_before_its_first_step_hangs_nothing(server):
+    code = """
+        import asyncio, contextlib, sys, fastlimit
+        limiter = fastlimit.Limiter("5/hour", name="a", store=sys.argv[1] + "?timeout=20")
+        acquire = asyncio.Semaphore.acquire
+
+        def interrupted(self):
+            asyncio.Semaphore.acquire = acquire
+            raise KeyboardInterrupt
+
+        loop, asyncio.Semaphore.acquire = asyncio.new_event_loop(), interrupted
+        with contextlib.suppress(KeyboardInterrupt):
+            loop.run_until_complete(first := loop.create_task(limiter.aio.hit()))
+        first.cancel()
+        print(loop.run_until_complete(asyncio.wait_for(limiter.aio.hit(), 5)).remaining)
+        loop.run_until_complete(asyncio.wait_for(loop.shutdown_asyncgens(), 5))
+        loop.close()
+    """
+    assert run_python(code, server.url).strip() == "4"
+
+
+def test_a_refund_that_never_ends_holds_up_later_calls_only_for_a_while(server, monkeypatch):
+    """asyncio loses a task's wake-up if a signal handler raises while it is being scheduled."""
+    limiter = Limiter("5/hour", name="a", store=RedisStore(server.url, timeout=0.2))
+
+    async def main():
+        reached, woken = asyncio.Event(), asyncio.Event()
+
+        async def stuck(state, step):
+            monkeypatch.undo()
+            reached.set()
+            await woken.wait()
+            return await state.exchange(step)
+
+        monkeypatch.setattr("fastlimit.redis.client.loops._LoopState.exchange", stuck)
+        first = asyncio.create_task(limiter.aio.hit())
+        await reached.wait()
+        first.cancel()
+        try:
+            return await asyncio.wait_for(limiter.aio.allow(), 5)
+        finally:
+            woken.set()
+
+    assert asyncio.run(main())
+    assert limiter.peek().remaining == 4

@@ -139,7 +139,7 @@ class _LoopState:
         try:
             yield
         finally:
-            while self.tasks:  # such as refunds for the tasks that shutting down has cancelled
+            while not all(task.done() for task in self.tasks):  # such as refunds for tasks that the shutdown cancelled
                 await asyncio.sleep(TICK)
             for idle in list(self.idle.values()):
                 await _close_all(idle)
@@ -197,12 +197,13 @@ class LoopConnections:
         self.start(steps, here, done := here[1].create_future())
         await done
 
-    def start(self, steps: Steps[None], here: LoopId, done: "asyncio.Future[None] | None" = None) -> None:
+    def start(self, steps: Steps[None], here: LoopId, done: "asyncio.Future[None] | None" = None) -> asyncio.Task[None]:
         """The first step is taken in the loop's next turn at the soonest, whatever task factory it has."""
         state, _ = self.states.get(here) or self._add(here)
         run = state.run(steps, done)
         run.send(None)
-        state.tasks.add(asyncio.Task(run, loop=state.loop))
+        state.tasks.add(task := asyncio.Task(run, loop=state.loop))
+        return task
 
     def _add(self, here: LoopId) -> tuple[_LoopState, Any]:
         process, loop = here
