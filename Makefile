@@ -54,7 +54,9 @@ $(VENV)/.built: $(CORE) pyproject.toml $(VENV)/.created
 	@$(call install,--editable .)
 	@touch $@
 
+# Importing hiredis turns the GIL back on, so a free-threaded Python tests redis-py's own parser instead.
 $(VENV)/.has-%: pyproject.toml $(VENV)/.created
 	@echo "Installing the $* dependencies"
 	@$(call install,--group $*)
+	@$(BIN)/python -c 'import sys; sys.exit("t" in sys.abiflags)' || $(BIN)/python -m pip uninstall -qqqy hiredis
 	@touch $@
