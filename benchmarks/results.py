@@ -54,7 +54,7 @@ def save(results: list[Result]) -> None:
 
 
 def as_markdown(results: list[Result]) -> str:
-    lines = []
+    lines, results = [], sorted(results, key=lambda result: not result.column)  # The grid leads.
     for section in dict.fromkeys(result.section for result in results):
         own = [result for result in results if result.section == section]
         lines += ["", f"### {section}", "", *(grid(own) if own[0].column else table(own))]

@@ -81,7 +81,7 @@ cdef inline Status rebuild(
 ) noexcept nogil:
     """Needs the arena lock too."""
     cdef Survey survey
-    cdef Plan plan = Plan(False, False, 0, 0, 0, 0)
+    cdef Plan plan = Plan(False, False, 0, 0, 0, 0, 0)
     if not shard.region or shard.size_class:  # A region that has its whole share is short of room already.
         sizing.take_survey(&survey, table, shard, NEVER, sieve)
         plan = sizing.plan(table, &survey, more, ANY_CLASS)
@@ -116,7 +116,7 @@ cdef inline Status rebuild(
     fresh.generation = table.header.generations % TAGS
     memset(fresh.region, 0, file_format.heap_start(fresh.capacity))
     fresh.region.version, fresh.region.latest = version, sieve.now
-    fresh.region.max_slots = sizing.max_slots(fresh.capacity)
+    fresh.region.max_slots = plan.max_slots
     fresh.region.heap_top = file_format.heap_start(fresh.capacity)
     schedule(table, &fresh, survey.room_at, sieve.now)
     cdef uint64_t coarsened = copy_slots(table, shard, &fresh, sieve, &plan, survey.idle_slots)

@@ -19,6 +19,10 @@ cdef struct Loose:  # a small private region, which comes from malloc so that a 
     bint taken
 
 
+cdef enum:
+    SPARSE_SLOTS = 1024  # Up to this many stay empty, to keep cores that use different keys off each other's lines.
+
+
 cdef struct Table:
     Header* header
     const Secrets* secrets
@@ -108,7 +112,7 @@ cdef inline void __fastcall prefetch_home(const Shard* shard, uint64_t key) noex
     """A probe often runs on into the next cache line, and should not wait for the two in turn."""
     cdef char* slot = <char*>slot_at(shard, file_format.home(key, shard.capacity))
     prefetch(slot)
-    prefetch(slot + CACHE_LINE)
+    prefetch(slot + (CACHE_LINE if shard.capacity > 2 * SPARSE_SLOTS else 0))  # In a small shard, it is another core's.
 
 
 cdef inline Slot* __fastcall probe(const Shard* shard, uint64_t key, uint64_t wanted) noexcept nogil:

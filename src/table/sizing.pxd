@@ -9,13 +9,12 @@ from base.arithmetic cimport NEVER, muldiv_down, round_up, saturating_sub
 from base.atomics cimport unlikely
 from table cimport file_format
 from table.file_format cimport CACHE_LINE, SMALLEST_REGION, Region
-from table.shards cimport Shard, Table, algorithm_of, find, slot_at
+from table.shards cimport SPARSE_SLOTS, Shard, Table, algorithm_of, find, slot_at
 
 
 cdef enum:
     SAMPLE_KEYS = 32  # The first of this many keys to go idle marks about the time when that fraction of all has.
     FIRST_REGION = 256  # bytes, in private memory, so that a limiter with one key stays small
-    SPARSE_SLOTS = 512  # At most this many spare slots keep cores that use different keys off each other's lines.
     ANY_CLASS = 64
     SLACK = 16  # A rebuild that is short of room frees this fraction of the region for slots, and as much for blocks.
 
@@ -47,6 +46,7 @@ cdef struct Plan:
     bint ample
     uint64_t size_class
     uint64_t capacity
+    uint64_t max_slots
     uint64_t top_order  # Larger blocks are coarsened to this order,
     uint64_t top_blocks  # and all but this many of that order to the next.
 
@@ -130,10 +130,6 @@ cdef inline void take_survey(
         survey.room_at = sieve.now
 
 
-cdef inline uint64_t max_slots(uint64_t capacity) noexcept nogil:
-    return capacity * 4 // 5
-
-
 cdef inline uint64_t slot_bytes(uint64_t slots) noexcept nogil:
     return round_up((slots + (slots + 3) // 4) * sizeof(Slot), CACHE_LINE)
 
@@ -143,13 +139,13 @@ cdef inline Plan plan(const Table* table, const Survey* survey, Need more, uint6
     cdef uint64_t slots = survey.kept.slots + more.slots
     cdef Need least = Need(slot_bytes(slots), survey.kept.heap + more.heap)  # Both are bytes from here on.
     cdef Need spare = Need(least.slots // 5, least.heap // 2)
-    if table.parallel:
-        spare.slots += min(7 * slots, <uint64_t>SPARSE_SLOTS) * sizeof(Slot)
+    cdef uint64_t gaps = min(23 * saturating_sub(slots, 1), <uint64_t>SPARSE_SLOTS) if table.parallel else 0
+    spare.slots += gaps * sizeof(Slot)
     if more.heap:  # The other keys are likely to need blocks soon too.
         spare.heap = max(least.heap, least.slots)
     cdef uint64_t wanted = sizeof(Region) + least.slots + least.heap + spare.slots + spare.heap
     cdef uint64_t smallest = SMALLEST_REGION if table.file or table.header.generations else FIRST_REGION
-    cdef Plan plan = Plan(True, True, 0, 0, MAX_ORDER, NEVER)
+    cdef Plan plan = Plan(True, True, 0, 0, 0, MAX_ORDER, NEVER)
     plan.size_class = size_class
     if size_class == ANY_CLASS:
         plan.size_class = file_format.smallest_class(&table.shape, max(wanted, smallest))
@@ -163,6 +159,8 @@ cdef inline Plan plan(const Table* table, const Survey* survey, Need more, uint6
     if least.heap:
         for_slots = max(muldiv_down(left, spare.slots, spare.slots + spare.heap), min(spare.slots, left // 2))
     plan.capacity = (least.slots + for_slots) // CACHE_LINE * CACHE_LINE // sizeof(Slot)
+    gaps = min(plan.capacity * 15 // 16, <uint64_t>SPARSE_SLOTS) if plan.ample and table.parallel else 0
+    plan.max_slots = max((plan.capacity - gaps) * 4 // 5, min(slots, plan.capacity * 4 // 5))
     return plan
 
 
