@@ -15,6 +15,7 @@ from table.shards cimport SPARSE_SLOTS, Shard, Table, algorithm_of, find, slot_a
 cdef enum:
     SAMPLE_KEYS = 32  # The first of this many keys to go idle marks about the time when that fraction of all has.
     FIRST_REGION = 256  # bytes, in private memory, so that a limiter with one key stays small
+    SMALLEST_SPARSE_SHARE = 1 << 20  # bytes; a smaller table has no room to spare for gaps
     ANY_CLASS = 64
     SLACK = 16  # A rebuild that is short of room frees this fraction of the region for slots, and as much for blocks.
 
@@ -139,7 +140,8 @@ cdef inline Plan plan(const Table* table, const Survey* survey, Need more, uint6
     cdef uint64_t slots = survey.kept.slots + more.slots
     cdef Need least = Need(slot_bytes(slots), survey.kept.heap + more.heap)  # Both are bytes from here on.
     cdef Need spare = Need(least.slots // 5, least.heap // 2)
-    cdef uint64_t gaps = min(23 * saturating_sub(slots, 1), <uint64_t>SPARSE_SLOTS) if table.parallel else 0
+    cdef bint is_sparse = table.parallel and table.shape.share >= SMALLEST_SPARSE_SHARE
+    cdef uint64_t gaps = min(23 * saturating_sub(slots, 1), <uint64_t>SPARSE_SLOTS) if is_sparse else 0
     spare.slots += gaps * sizeof(Slot)
     if more.heap:  # The other keys are likely to need blocks soon too.
         spare.heap = max(least.heap, least.slots)
@@ -159,7 +161,8 @@ cdef inline Plan plan(const Table* table, const Survey* survey, Need more, uint6
     if least.heap:
         for_slots = max(muldiv_down(left, spare.slots, spare.slots + spare.heap), min(spare.slots, left // 2))
     plan.capacity = (least.slots + for_slots) // CACHE_LINE * CACHE_LINE // sizeof(Slot)
-    gaps = min(plan.capacity * 15 // 16, <uint64_t>SPARSE_SLOTS) if plan.ample and table.parallel else 0
+    # A region that cannot grow keeps no gaps, which would turn keys away.
+    gaps = min(plan.capacity * 15 // 16, <uint64_t>SPARSE_SLOTS) if is_sparse and plan.ample and plan.size_class else 0
     plan.max_slots = max((plan.capacity - gaps) * 4 // 5, min(slots, plan.capacity * 4 // 5))
     return plan
 
