@@ -88,7 +88,7 @@ def test_the_memory_of_logs_that_are_reset_comes_back_in_about_a_second(make_tab
         limiter.reset(key)
     clock.advance(1.1)
     for _ in range(10):
-        limiter.peek()
+        limiter.peek(cost=0)  # One that could charge may make room for its key.
     assert limiter.stats().bytes == empty
 
 

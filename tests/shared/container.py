@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,8 @@ import fastlimit.shared  # noqa: F401 - A worker may not be allowed to read this
 from fastlimit import Limiter, wsgi
 from fastlimit.http import ClientIP
 
-(README_LIMITER,) = re.findall(r'Limiter\(.*shared://.*"\)', (Path(__file__).parents[2] / "README.md").read_text())
+CHECKOUT = Path(__file__).parents[2]
+(README_LIMITER,) = re.findall(r'Limiter\(.*shared://.*"\)', (CHECKOUT / "README.md").read_text())
 
 
 def readme_limiter():
@@ -20,10 +22,14 @@ def readme_limiter():
 
 def enter(root):
     """Make that directory this process's /tmp."""
-    libc, new_mount_namespace, bind, private_tree = ctypes.CDLL(None), 0x20000, 0x1000, 0x44000
+    libc, new_mount_namespace, bind_tree, private_tree = ctypes.CDLL(None), 0x20000, 0x5000, 0x44000
     assert libc.unshare(new_mount_namespace) == 0
     assert libc.mount(None, b"/", None, private_tree, None) == 0
-    assert libc.mount(os.fsencode(root), b"/tmp", None, bind, None) == 0
+    for kept in sorted({CHECKOUT, Path(sys.prefix), Path(sys.base_prefix)}):  # gunicorn goes on importing from these.
+        if kept.is_relative_to("/tmp"):
+            (place := Path(root, kept.relative_to("/tmp"))).mkdir(parents=True, exist_ok=True)
+            assert libc.mount(bytes(kept), bytes(place), None, bind_tree, None) == 0
+    assert libc.mount(os.fsencode(root), b"/tmp", None, bind_tree, None) == 0
 
 
 def on_starting(master):
