@@ -16,7 +16,7 @@ pytestmark = [
 
 # The limit is on top of what the interpreter has mapped, which is over 1 GiB in a free-threaded build.
 PROGRAM = """
-    import resource, sys
+    import gc, resource, sys
     from fastlimit import Limiter, MemoryStore, SharedStore, SlidingLog, StoreError, TokenBucket
 
     kind, directory, max_bytes, room = *sys.argv[1:3], *map(int, sys.argv[3:])
@@ -33,6 +33,7 @@ PROGRAM = """
         else:
             print(sum(limiter.allow(key) for _ in range(4) for key in range(20_000)))
             del limiter
+            gc.collect()  # A free-threaded Python may keep a global until then.
 """
 EXACT = "60000\n60000\n"
 

@@ -272,7 +272,7 @@ def test_a_worker_that_cannot_extend_the_file_fails_alone(shared, tmp_path, poli
         limiter.peek()
         hamper(tmp_path)
         errors = []
-        for key in range(100_000):
+        for key in range(5_000_000):
             try:
                 assert limiter.allow(key)
             except StoreError as error:
@@ -282,7 +282,7 @@ def test_a_worker_that_cannot_extend_the_file_fails_alone(shared, tmp_path, poli
         assert cause in str(errors[0])
 
     join(fork(work))
-    assert all(limiter.allow_many(range(10**6, 10**6 + 100_000)))
+    assert all(limiter.allow_many(range(10**7, 10**7 + 100_000)))
     assert limiter.stats().overflowed == 0
 
 
