@@ -11,11 +11,12 @@ except ModuleNotFoundError as error:
         "or start Python in another directory to use an installed copy."
     ) from error
 
+from fastlimit.arguments import Cost, Key
 from fastlimit.clock import ManualClock
 from fastlimit.errors import FastlimitError, RateLimitExceeded, StoreError
 from fastlimit.limiter import Limiter
 from fastlimit.memory import MemoryStore
-from fastlimit.policies import FixedWindow, LeakyBucket, Policy, SlidingLog, SlidingWindow, TokenBucket
+from fastlimit.policies import Concurrency, FixedWindow, LeakyBucket, Policy, SlidingLog, SlidingWindow, TokenBucket
 from fastlimit.rates import Rate
 from fastlimit.store import Stats
 
@@ -31,10 +32,15 @@ else:
         return getattr(import_module(f"fastlimit.{name.removesuffix('Store').lower()}"), name)
 
 
+__version__ = "0.1.0"
+
 __all__ = [
+    "Concurrency",
+    "Cost",
     "Decision",
     "FastlimitError",
     "FixedWindow",
+    "Key",
     "LeakyBucket",
     "Limiter",
     "ManualClock",

@@ -1,9 +1,12 @@
 """A limiter's verbs for asyncio."""
 
+from typing import Any
+
 from fastlimit import calls
 from fastlimit._checks import Seconds
-from fastlimit._core import Batch, Decision, LimiterBase, key_bytes, try_hit
-from fastlimit.arguments import BatchCosts, Cost, Key, Keys
+from fastlimit._core import HIT, PEEK, Batch, Call, Decision, LimiterBase, check_keys, check_one_key, no_decision
+from fastlimit.arguments import BatchCosts, Cost, Key, Keys, Times, pause_ns
+from fastlimit.backend import CallKeys
 from fastlimit.waiting.acquire import wait_in_task
 
 
@@ -19,39 +22,68 @@ class AsyncLimiter:
         self._limiter, self._backend = limiter, limiter._backend
 
     async def allow(self, key: Key = "", cost: Cost = 1) -> bool:
-        decision = try_hit(self._backend, key, cost)
-        return (await calls.decide_async(self._backend, key, cost) if decision is None else decision).allowed
+        if self._backend.places:
+            raise no_decision("allow")
+        decision = self._limiter._try_hit(key, cost)
+        return (await hit_slowly(self._limiter, key, cost) if decision is None else decision).allowed
 
     async def hit(self, key: Key = "", cost: Cost = 1) -> Decision:
-        decision = try_hit(self._backend, key, cost)
-        return await calls.decide_async(self._backend, key, cost) if decision is None else decision
+        decision = self._limiter._try_hit(key, cost)
+        return await hit_slowly(self._limiter, key, cost) if decision is None else decision
 
     async def peek(self, key: Key = "", cost: Cost = 1) -> Decision:
-        return await calls.decide_async(self._backend, key, cost, consume=False)
+        return await calls.decide_async(Call(self._backend, key, cost), PEEK)
+
+    async def usage(self, key: Key = "") -> tuple[Decision, ...]:
+        return await self._backend.usage_async(check_keys(self._backend, key))
 
     async def acquire(self, key: Key = "", cost: Cost = 1, timeout: Seconds | None = None) -> Decision:
-        limiter = self._limiter
-        return limiter._try_acquire(key, cost, timeout) or await wait_in_task(limiter._need_queue(), key, cost, timeout)
+        return self._limiter._try_acquire(key, cost, timeout) or await wait_in_task(self._limiter, key, cost, timeout)
 
-    async def allow_many(self, keys: Keys, costs: BatchCosts = 1) -> "memoryview[bool]":
-        batch = Batch(keys, costs, self._backend.policy_count)
-        await self._backend.allow_many_async(batch)
-        return batch.answers
+    async def allow_many(self, keys: Keys, costs: BatchCosts = 1, *, at: Times | None = None) -> Any:
+        batch = Batch(self._backend, keys, costs, at)
+        if batch.goes_by_rows(self._limiter):
+            for index, key, cost in batch.rows():
+                batch.answers[index] = await self.allow(key, cost)
+        else:
+            await self._backend.allow_many_async(batch)
+        return batch.result()
 
     async def settle(self, decision: Decision, cost: Cost) -> None:
         if await calls.settle_async(self._backend, decision, cost):
-            wake(self._limiter, decision._key)
+            wake(self._limiter, decision._keys)
+
+    async def release(self, decision: Decision) -> None:
+        if await calls.release_async(self._backend, decision):
+            wake(self._limiter, decision._keys)
+
+    async def pause(self, key: Key = "", *, seconds: Seconds) -> None:
+        name, spelling = check_one_key(self._backend, key)
+        if duration_ns := pause_ns(seconds):
+            await self._backend.pause_async(name, spelling, duration_ns)
+            wake_one(self._limiter, spelling)
 
     async def reset(self, key: Key = "") -> None:
-        await self._backend.reset_async(key_bytes(key))
-        wake(self._limiter, key, forgotten=True)
+        name, spelling = check_one_key(self._backend, key)
+        await self._backend.reset_async(name, spelling)
+        wake_one(self._limiter, spelling)
 
     async def clear(self) -> None:
         await self._backend.clear_async()
-        wake(self._limiter, None, forgotten=True)
+        wake(self._limiter, None)
 
 
-def wake(limiter: LimiterBase, key: Key | None, *, forgotten: bool = False) -> None:
-    """Make the key's waiters, or all waiters, look again after a change to the counts."""
-    if queue := limiter._queue:
-        queue.wake(None if key is None else key_bytes(key), unpause=forgotten)
+async def hit_slowly(limiter: LimiterBase, key: Key, cost: Cost) -> Decision:
+    """For when `_try_hit` has found that deciding would block."""
+    return limiter._observe(key, await calls.decide_async(Call(limiter._backend, key, cost), HIT))
+
+
+def wake(limiter: LimiterBase, keys: CallKeys | None) -> None:
+    """Make the keys' waiters, or all waiters, look again after a change to the counts."""
+    if (queue := limiter._queue) and queue.crowded:
+        queue.wake(keys)
+
+
+def wake_one(limiter: LimiterBase, key: bytes) -> None:
+    """Under every name, which at worst makes a few waiters look in vain."""
+    wake(limiter, (key,) * len(limiter._backend.names))

@@ -1,35 +1,42 @@
-"""A user's calls on a backend, with their arguments checked. The core has `decide` and `try_hit`."""
+"""A user's calls on a backend, with their arguments checked. The core has the blocking `hit` and `release`."""
 
-from fastlimit._core import FOREVER, Decision, check_costs, claim, issue, key_bytes, unclaim
-from fastlimit.arguments import Cost, Key
-from fastlimit.backend import Backend
-from fastlimit.errors import StoreError
+from fastlimit._core import Call, Decision, Terms, begin_release, begin_settling, reopen
+from fastlimit.arguments import Cost
+from fastlimit.backend import Backend, Costs
 
 
-async def decide_async(
-    backend: Backend, key: Key, cost: Cost, consume: bool = True, max_delay_ns: int = FOREVER, block_ns: int = FOREVER
-) -> Decision:
-    key = key_bytes(key)
-    answer = await backend.decide_async(key, check_costs(backend, cost), consume, max_delay_ns, block_ns)
-    return issue(backend, answer, key, cost, consume)
+def decide(call: Call, terms: Terms) -> Decision:
+    return call.issue(call.backend.decide(call.keys, call.costs, terms), terms)
+
+
+async def decide_async(call: Call, terms: Terms) -> Decision:
+    return call.issue(await call.backend.decide_async(call.keys, call.costs, terms), terms)
 
 
 def settle(backend: Backend, decision: Decision, cost: Cost) -> bool:
     """Returns whether there was anything to settle."""
-    if costs := claim(backend, decision, cost):
+    if costs := begin_settling(backend, decision, cost):
         try:
-            backend.settle(decision, costs)
-        except StoreError:
-            unclaim(decision)
+            decision._backend.settle(decision, costs)
+        except Exception:
+            reopen(decision, release=False)
             raise
     return bool(costs)
 
 
 async def settle_async(backend: Backend, decision: Decision, cost: Cost) -> bool:
-    if costs := claim(backend, decision, cost):
+    return await _correct(decision, begin_settling(backend, decision, cost), release=False)
+
+
+async def release_async(backend: Backend, decision: Decision) -> bool:
+    return await _correct(decision, begin_release(backend, decision), release=True)
+
+
+async def _correct(decision: Decision, costs: Costs | None, *, release: bool) -> bool:
+    if costs:
         try:
-            await backend.settle_async(decision, costs)
+            await decision._backend.settle_async(decision, costs)
         except BaseException:  # The store failed or the task was cancelled.
-            unclaim(decision)
+            reopen(decision, release=release)
             raise
     return bool(costs)

@@ -9,8 +9,8 @@ from time import monotonic
 from typing import Literal, NamedTuple
 
 from fastlimit._checks import SECOND
-from fastlimit._core import FOREVER, Batch, Decision, make_decision
-from fastlimit.backend import Backend, Costs
+from fastlimit._core import FOREVER, HIT, Batch, Decision, Terms, make_decision
+from fastlimit.backend import Backend, CallKeys, Costs, Name
 from fastlimit.errors import BatchError, StoreError
 from fastlimit.policies import Policy
 
@@ -30,7 +30,7 @@ class _Ticket(NamedTuple):
 
 class FallbackBackend(Backend):
     def __init__(self, inner: Backend, name: str, on_error: OnError, local: Backend | None) -> None:
-        super().__init__(inner.policy_count, inner.clock)
+        super().__init__(inner.policies, inner.clock)
         self.inner, self.name, self.on_error, self.local = inner, name, on_error, local
         self.spans_processes, self.logged_at = inner.spans_processes, -math.inf
 
@@ -38,23 +38,23 @@ class FallbackBackend(Backend):
     def policies(self) -> tuple[Policy, ...]:
         return self.inner.policies
 
-    def allow(self, key: bytes, costs: Costs) -> bool:
+    def allow(self, key: CallKeys, costs: Costs) -> bool:
         try:
             return self.inner.allow(key, costs)
         except StoreError as error:
             return self._decide_instead(error, key, costs).allowed
 
-    def decide(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
+    def decide(self, key: CallKeys, costs: Costs, terms: Terms) -> Decision:
         try:
-            return self.inner.decide(key, costs, consume, max_delay_ns, block_ns)
+            return self.inner.decide(key, costs, terms)
         except StoreError as error:
-            return self._decide_instead(error, key, costs, consume, max_delay_ns)
+            return self._decide_instead(error, key, costs, terms)
 
-    async def decide_async(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
+    async def decide_async(self, key: CallKeys, costs: Costs, terms: Terms) -> Decision:
         try:
-            return await self.inner.decide_async(key, costs, consume, max_delay_ns, block_ns)
+            return await self.inner.decide_async(key, costs, terms)
         except StoreError as error:
-            return self._decide_instead(error, key, costs, consume, max_delay_ns)
+            return self._decide_instead(error, key, costs, terms)
 
     def allow_many(self, batch: Batch) -> None:
         while True:
@@ -77,17 +77,17 @@ class FallbackBackend(Backend):
             with self._logged():
                 await self.inner.settle_async(decision, costs)
 
-    def reset(self, key: bytes) -> None:
+    def reset(self, name: Name, key: bytes) -> None:
         if self.local:
-            self.local.reset(key)
+            self.local.reset(name, key)
         with self._logged():
-            self.inner.reset(key)
+            self.inner.reset(name, key)
 
-    async def reset_async(self, key: bytes) -> None:
+    async def reset_async(self, name: Name, key: bytes) -> None:
         if self.local:
-            await self.local.reset_async(key)
+            await self.local.reset_async(name, key)
         with self._logged():
-            await self.inner.reset_async(key)
+            await self.inner.reset_async(name, key)
 
     def clear(self) -> None:
         if self.local:
@@ -136,12 +136,10 @@ class FallbackBackend(Backend):
             self.local.settle(ticket.local, costs)
         return isinstance(ticket, _Ticket)
 
-    def _decide_instead(
-        self, error: StoreError, key: bytes, costs: Costs, consume: bool = True, max_delay_ns: int = FOREVER
-    ) -> Decision:
+    def _decide_instead(self, error: StoreError, key: CallKeys, costs: Costs, terms: Terms = HIT) -> Decision:
         self._log(error)
         if self.local:
-            hit = self.local.decide(key, costs, consume, max_delay_ns, FOREVER)
+            hit = self.local.decide(key, costs, terms)
             times = hit._wait_ns, round(hit.reset_after * SECOND), hit._delay_ns
             return make_decision(hit.policy, hit.limit, hit.remaining, *times, _Ticket(hit), "store_error")
         policies = self.policies

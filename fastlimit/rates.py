@@ -2,9 +2,10 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
+from typing import NamedTuple
 
 from fastlimit._checks import DAY, SECOND, Seconds, nanoseconds, whole
 
@@ -29,7 +30,8 @@ _NUMBER = r"[0-9]{1,3}(?:\ [0-9]{3})+ | [0-9]+(?:_[0-9]+)*(?:\.[0-9]+)? | \.[0-9
 # A count may have a negative exponent, as Python prints a small float.
 _RATE = re.compile(
     rf"""(?P<count>(?:{_NUMBER}) (?:e-[0-9][0-9]?)?) \ ? (?:r|reqs?|requests?)? \ ?
-    (?:/|per) \ ? (?P<multiple>{_NUMBER})? \ ? (?P<unit>[a-z]*)""",
+    (?:/|per) \ ? (?P<multiple>{_NUMBER})? \ ? (?P<unit>[a-z]*)
+    (?: \ ? (?:/\ ?|\bper\ ) (?P<per>[a-z_][\w.-]*) )?""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
 _THOUSANDS = re.compile(r"(?:^|[;,|])\s*[0-9]{1,3},[0-9]")
@@ -42,12 +44,19 @@ class Rate:
 
     count: int
     period_ns: int
+    # Whether the period is one day, week, month or year, and not only as long as one. Aligned windows tell them apart.
+    _is_calendar: bool = field(compare=False)
 
     def __init__(self, count: int, period: Seconds) -> None:
         object.__setattr__(self, "count", whole("count", count, 0, MAX_COUNT))
-        object.__setattr__(self, "period_ns", nanoseconds("period", period))
-        if not _MILLISECOND <= self.period_ns <= 366 * DAY:
-            raise ValueError(f"period must be from 1 ms to 366 days, not {Decimal(self.period_ns) / SECOND} seconds")
+        object.__setattr__(self, "period_ns", period_in_ns("period", period))
+        object.__setattr__(self, "_is_calendar", self.period_ns == DAY)
+
+    @classmethod
+    def _of(cls, count: int, period_ns: int | Fraction, *, is_calendar: bool) -> "Rate":
+        rate = cls(count, Fraction(period_ns, SECOND))
+        object.__setattr__(rate, "_is_calendar", is_calendar)
+        return rate
 
     @property
     def period(self) -> float:
@@ -57,16 +66,33 @@ class Rate:
     def __str__(self) -> str:
         for length, names in _UNIT_NAMES.items():
             multiple, rest = divmod(self.period_ns, length)
-            if not rest:
+            if not rest and (multiple > 1 or length < DAY or self._is_calendar):
                 unit = names.split()[0]
                 return f"{self.count}/{unit}" if multiple == 1 else f"{self.count}/{multiple} {unit}s"
         return f"{self.count}/{self.period_ns // SECOND}.{self.period_ns % SECOND:09}".rstrip("0") + " seconds"
+
+    def __setstate__(self, state: list[int]) -> None:
+        """A pickle, which may have waited in a queue since an earlier release, can lack the last field."""
+        for name, value in zip(self.__slots__, [*state, state[1] == DAY], strict=False):
+            object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         return f"Rate({self.count}, {self.period!r})"
 
 
-def parse_rates(text: str) -> list[Rate]:
+def period_in_ns(name: str, period: Seconds) -> int:
+    ns = nanoseconds(name, period)
+    if not _MILLISECOND <= ns <= 366 * DAY:
+        raise ValueError(f"{name} must be from 1 ms to 366 days, not {Decimal(ns) / SECOND} seconds")
+    return ns
+
+
+class Clause(NamedTuple):
+    rate: Rate
+    per: str | None  # the name of its key
+
+
+def parse_rates(text: str) -> list[Clause]:
     """The rates in a string, which `;`, `,` or `|` divide."""
     if len(text) > _MAX_TEXT:
         raise ValueError(f"a rate string may have {_MAX_TEXT} characters, not {len(text)}")
@@ -82,10 +108,16 @@ def parse_rates(text: str) -> list[Rate]:
     return rates
 
 
-def _parse_clause(clause: str) -> Rate:
+def _parse_clause(clause: str) -> Clause:
     match = _RATE.fullmatch(clause)
     if not match or not (match["multiple"] or match["unit"]):
         raise ValueError("expected a count and a period, as in '100/minute' or '100 per 5 minutes'")
+    if (match["per"] or "").lower() in _UNITS:
+        raise ValueError(f"it has a second period, {match['per']!r}, where the name of a key may stand")
+    return Clause(_rate_in(match), match["per"])
+
+
+def _rate_in(match: re.Match[str]) -> Rate:
     if match["unit"] == "M":
         raise ValueError("'M' could be minutes or months, so spell it out")
     unit = _UNITS.get(match["unit"].lower() or "s")
@@ -96,9 +128,9 @@ def _parse_clause(clause: str) -> Rate:
     if period_ns.denominator != 1:
         raise ValueError("the period is not a whole number of nanoseconds")
     if abs(count - round(count)) * 10**9 <= round(count):
-        return Rate(round(count), period_ns / SECOND)
+        return Rate._of(round(count), period_ns, is_calendar=period_ns == unit >= DAY)
     # The count rounds up and the period stretches, which keeps the mean and adds less than one to the burst.
-    return Rate(math.ceil(count), Fraction(math.ceil(period_ns * math.ceil(count) / count), SECOND))
+    return Rate._of(math.ceil(count), math.ceil(period_ns * math.ceil(count) / count), is_calendar=False)
 
 
 def _parse_number(digits: str) -> Fraction:

@@ -10,16 +10,16 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 from weakref import WeakSet
 
-from fastlimit._checks import DAY
-from fastlimit._core import FOREVER, Batch, Decision, make_decision
-from fastlimit.backend import Backend
+from fastlimit._checks import DAY, SECOND
+from fastlimit._core import FOREVER, Decision, Terms, make_decision
+from fastlimit.backend import Backend, CallKeys, Costs, Name
 from fastlimit.clock import ManualClock, reader
-from fastlimit.policies import FixedWindow, LeakyBucket, Policy, SlidingWindow, TokenBucket
+from fastlimit.policies import Concurrency, FixedWindow, LeakyBucket, Policy, SlidingWindow, TokenBucket
 from fastlimit.store import Store
 
 __all__ = ["ReferenceStore"]
@@ -37,16 +37,18 @@ class ReferenceStore(Store):
     __slots__ = ()
 
     def _open(self, policies: tuple[Policy, ...], name: str | None, clock: ManualClock | None) -> Backend:
-        return _Backend(policies, clock)
+        return _Backend(policies, clock, _Counts(), is_own=False)
 
 
 class _Bucket:
-    """A debt of tokens, paid off at the policy's rate."""
+    """A debt of tokens, paid off at the rate of whoever hit it last."""
 
-    def __init__(self, policy: Policy, now: int) -> None:
+    def __init__(self, policy: Policy, now: int, *, is_own: bool = False) -> None:
         self.policy, self.now, self.used = policy, now, Fraction(0)
+        self.is_own = is_own  # The rate came from `using`, so no update changes it.
         # The refunds that may have lowered the debt under a later hit, and until when such a hit could still count.
         self.refunded, self.refunds_matter_until = Fraction(0), 0
+        self.changes, self.fastest = 0, 0.0  # of rate, between callers
 
     @property
     def speed(self) -> Fraction:
@@ -56,10 +58,22 @@ class _Bucket:
         self.used = max(self.used - self.speed * (now - self.now), Fraction(0))
         self.now = now
         if self.is_idle():
-            self.refunded = Fraction(0)
+            self.refunded, self.changes, self.fastest = Fraction(0), 0, 0.0
 
     def is_idle(self) -> bool:
         return not self.used and self.refunds_matter_until <= self.now
+
+    def seen_by(self, policy: Policy, *, is_own: bool) -> "_Bucket":
+        """In a caller's rate. If that is another, this is a copy, which is kept only if the caller hits it."""
+        if (policy.rate, is_own) == (self.policy.rate, self.is_own):
+            self.policy = policy
+            return self
+        seen = copy(self)
+        if not seen.is_idle():
+            seen.note_change(policy)
+        seen.is_own = is_own
+        seen.convert(policy, math.ceil)
+        return seen
 
     def time_to_return(self, amount: Fraction | int) -> int:
         return math.ceil(amount / self.speed)
@@ -73,42 +87,73 @@ class _Bucket:
 
     def charge_hit(self, cost: int) -> "_BucketHit":
         self.charge(cost)
-        alone = _Bucket(self.policy, self.now)
+        alone = _Bucket(self.policy, self.now, is_own=self.is_own)
         alone.charge(cost)
-        return _BucketHit(alone, copy(self))
+        return _BucketHit(alone, copy(self), cost, self.now, self.changes)
 
     def refund(self, hit: "_BucketHit", amount: int) -> None:
         """Gives back no more than the least that the key has owed since the hit, or it would create permits."""
-        if isinstance(self.policy, TokenBucket):
+        if not isinstance(self.policy, TokenBucket):
+            return
+        if self.changes != hit.changes:  # It may have refilled at the fastest of the rates. The factor covers rounding.
+            fastest = max(self.fastest, hit.fastest, _speed(hit.alone.policy))
+            still_owed = hit.cost - math.ceil(fastest * (self.now - hit.time) * (1 + 1e-14))
+            if (given := min(Fraction(min(amount, still_owed)), self.used)) > 0:
+                self.give_back(given, is_noted=True)
+        elif (self.policy.rate, self.is_own) == (hit.alone.policy.rate, hit.alone.is_own):
             refunded_since = self.refunded - hit.after.refunded
             debt_at_hit = max(hit.after.used - refunded_since, Fraction(0)) if refunded_since >= 0 else Fraction(0)
-            given = min(Fraction(amount), max(hit.alone.used, debt_at_hit), self.used)
-            if given and debt_at_hit < self.used:  # Otherwise no hit is later than this one.
-                self.refunded += given
-                self.refunds_matter_until = max(self.refunds_matter_until, self.now + self.reset_after())
-            self.used -= given
+            if given := min(Fraction(amount), max(hit.alone.used, debt_at_hit), self.used):
+                self.give_back(given, is_noted=debt_at_hit < self.used)  # Otherwise no hit is later than this one.
+
+    def give_back(self, amount: Fraction, *, is_noted: bool) -> None:
+        if is_noted:
+            self.refunded += amount
+            self.refunds_matter_until = max(self.refunds_matter_until, self.now + self.reset_after())
+        self.used -= amount
+
+    def note_change(self, policy: Policy) -> None:
+        self.refunded, self.changes = Fraction(0), self.changes + 1
+        self.fastest = max(self.fastest, _speed(self.policy), _speed(policy))
+        self.refunds_matter_until = max(self.refunds_matter_until, self.now + self.reset_after())
 
     def update(self, policy: Policy, rounding: Callable[[Fraction], int]) -> None:
-        if policy.rate != self.policy.rate:
+        if self.is_own:
+            return
+        if policy.rate != self.policy.rate and self.changes:
+            self.note_change(policy)
+        elif policy.rate != self.policy.rate:
             self.refunded, self.refunds_matter_until = Fraction(0), 0
+        self.convert(policy, rounding)
+
+    def convert(self, policy: Policy, rounding: Callable[[Fraction], int]) -> None:
         grain = Fraction(1, policy.rate.period_ns)  # the least part of a token that the new rate can refill
         owed, self.used, self.policy = rounding(self.used / grain) * grain, Fraction(0), policy
         if owed:
             self.charge(owed)
 
 
+def _speed(policy: Policy) -> float:
+    return float(policy.rate.count) / float(policy.rate.period_ns)
+
+
 @dataclass
 class _BucketHit:
     alone: _Bucket  # has taken only this hit
     after: _Bucket  # is the key's own, just after the hit
+    cost: int
+    time: int
+    changes: int  # that the key had by then
+    fastest: float = 0.0  # of the rates that updates have replaced since
 
     def advance(self, now: int) -> None:
         self.alone.advance(now)
-        self.after.advance(now)
+        self.after.used = max(self.after.used - self.after.speed * (now - self.after.now), Fraction(0))
+        self.after.now = now
 
     def update(self, policy: Policy, rounding: Callable[[Fraction], int]) -> None:
-        if policy.rate != self.after.policy.rate:
-            self.after = _Bucket(policy, self.after.now)
+        if policy.rate != self.alone.policy.rate and not self.alone.is_own:
+            self.after, self.fastest = _Bucket(policy, self.after.now), max(self.fastest, _speed(self.alone.policy))
         self.alone.update(policy, rounding)
 
 
@@ -123,14 +168,20 @@ class _Tally:
 class _Tallies:
     """Windows and logs."""
 
-    def __init__(self, policy: Policy, now: int) -> None:
+    def __init__(self, policy: Policy, now: int, *, is_own: bool = False) -> None:
         self.policy, self.now, self.used = policy, now, 0
         self.tallies: deque[_Tally] = deque()
         self.merged = False  # whether a hit may have moved to a later tally
 
+    def seen_by(self, policy: Policy, *, is_own: bool) -> "_Tallies":
+        self.policy = policy
+        return self
+
     def expiry(self) -> int:
         """When a hit made now would return, were it the key's only one."""
         policy, period = self.policy, self.policy.rate.period_ns
+        if policy._is_calendar:
+            return policy._window_end(self.now)
         if isinstance(policy, SlidingWindow):
             segment = self.now * policy.segments // period
             return math.ceil(Fraction((segment + policy.segments) * period, policy.segments))
@@ -165,7 +216,8 @@ class _Tallies:
 
     def charge_hit(self, cost: int) -> "_Tallies":
         """Returns an account that holds this hit alone."""
-        expiry = self.tallies[0].expiry if self.tallies and isinstance(self.policy, FixedWindow) else self.expiry()
+        newest = self.tallies[-1].expiry if self.tallies else 0
+        expiry = newest if newest and isinstance(self.policy, FixedWindow) else max(self.expiry(), newest)
         if len(self.tallies) >= _EXACT_HITS and self.tallies[-1].expiry != expiry:
             period = self.policy.rate.period_ns
             if self.tallies[-1].expiry * _EXACT_HITS // period == expiry * _EXACT_HITS // period:
@@ -195,121 +247,181 @@ class _Tallies:
 _Account = _Bucket | _Tallies
 
 
+_Place = tuple[int, bytes | None]  # a policy's index and a key; None stands for all keys
+
+
 @dataclass(eq=False)
 class _Ticket:
-    key: bytes
-    costs: tuple[int, ...]
+    keys: CallKeys
+    costs: Costs
     hits: dict[int, Any]  # by policy, what its account's `charge_hit` gave
 
 
+@dataclass
+class _Counts:
+    """What a limiter shares with those that `using` makes of it."""
+
+    accounts: dict[_Place, _Account] = field(default_factory=dict)
+    pauses: dict[tuple[Name, bytes], int] = field(default_factory=dict)  # when each ends
+    tickets: WeakSet[_Ticket] = field(default_factory=WeakSet)
+    sweep_at: int = 1024  # accounts and pauses
+
+    def sweep(self, now: int) -> None:
+        if len(self.accounts) + len(self.pauses) < self.sweep_at:
+            return
+        for place, account in list(self.accounts.items()):
+            account.advance(now)
+            if account.is_idle():
+                del self.accounts[place]
+        self.pauses = {key: end for key, end in self.pauses.items() if end > now}
+        self.sweep_at = max(1024, 2 * (len(self.accounts) + len(self.pauses)))
+
+
 class _Backend(Backend):
-    def __init__(self, policies: tuple[Policy, ...], clock: ManualClock | None) -> None:
-        super().__init__(len(policies), clock)
-        self._policies, self.now = policies, reader(clock)
-        self.accounts: dict[tuple[int, bytes | None], _Account] = {}  # by policy and key; None stands for all keys
-        self.tickets: WeakSet[_Ticket] = WeakSet()
-        self.sweep_at = 1024  # accounts
+    def __init__(self, policies: tuple[Policy, ...], clock: ManualClock | None, counts: _Counts, *, is_own: bool):
+        super().__init__(policies, clock)
+        self._policies, self.now, self.counts, self.is_own = policies, reader(clock), counts, is_own
 
     @property
     def policies(self) -> tuple[Policy, ...]:
         return self._policies
 
-    def place(self, index: int, key: bytes) -> tuple[int, bytes | None]:
-        return index, key if self.policies[index].per_key else None
+    def using(self, policies: tuple[Policy, ...]) -> Backend:
+        return _Backend(policies, self.clock, self.counts, is_own=True)
 
-    def accounts_of(self, key: bytes, now: int) -> list[_Account]:
+    def place(self, index: int, keys: CallKeys) -> _Place:
+        policy = self.policies[index]
+        return index, keys[self.names.index(policy.per)] if policy.per_key else None
+
+    def accounts_of(self, keys: CallKeys, now: int) -> list[_Account]:
+        """A policy whose count is 0 sees nothing."""
         accounts = []
         for index, policy in enumerate(self.policies):
             kind = _Bucket if isinstance(policy, TokenBucket | LeakyBucket) else _Tallies
-            account = self.accounts.get(self.place(index, key)) or kind(policy, now)
+            stored = self.counts.accounts.get(self.place(index, keys)) if policy.limit else None
+            account = stored or kind(policy, now, is_own=self.is_own)
             account.advance(now)
-            accounts.append(account)
+            accounts.append(account.seen_by(policy, is_own=self.is_own))
         return accounts
 
-    def charge(self, key: bytes, accounts: list[_Account], costs: tuple[int, ...]) -> _Ticket:
-        if len(self.accounts) >= self.sweep_at:
-            self.sweep(accounts[0].now)
-        ticket = _Ticket(key, costs, {})
+    def pauses_of(self, keys: CallKeys, now: int) -> list[int]:
+        """A pause falls on the policies of its key, or on all if every one is global."""
+        left = {
+            name: max(self.counts.pauses.get((name, key), 0) - now, 0)
+            for name, key in zip(self.names, keys, strict=True)
+        }
+        are_all_global = not any(policy.per_key for policy in self.policies)
+        return [left[policy.per] if policy.per_key or are_all_global else 0 for policy in self.policies]
+
+    def charge(self, keys: CallKeys, accounts: list[_Account], costs: Costs) -> _Ticket:
+        self.counts.sweep(accounts[0].now)
+        ticket = _Ticket(keys, costs, {})
         for index, (account, cost) in enumerate(zip(accounts, costs, strict=True)):
             if cost and account.policy.limit:
                 ticket.hits[index] = account.charge_hit(cost)
-                self.accounts[self.place(index, key)] = account
-        self.tickets.add(ticket)
+                self.counts.accounts[self.place(index, keys)] = account
+        self.counts.tickets.add(ticket)
         return ticket
 
-    def sweep(self, now: int) -> None:
-        for place, account in list(self.accounts.items()):
-            account.advance(now)
-            if account.is_idle():
-                del self.accounts[place]
-        self.sweep_at = max(1024, 2 * len(self.accounts))
-
-    def decide(self, key: bytes, costs: tuple[int, ...], consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
+    def decide(self, keys: CallKeys, costs: Costs, terms: Terms) -> Decision:
         with _lock:
-            accounts = self.accounts_of(key, self.now())
-            delays = [account.reset_after() if isinstance(account.policy, LeakyBucket) else 0 for account in accounts]
+            now = self.now()
+            accounts, pauses = self.accounts_of(keys, now), self.pauses_of(keys, now)
+            delays = list(map(_delay, accounts))
             waits = [
-                max(_wait(account, cost), delay if delay > max_delay_ns else 0)
-                for account, cost, delay in zip(accounts, costs, delays, strict=True)
+                max(_wait(account, cost), delay if delay > terms.max_delay_ns else 0, pause)
+                for account, cost, delay, pause in zip(accounts, costs, delays, pauses, strict=True)
             ]
-            if any(waits):
-                return _describe(accounts[waits.index(max(waits))], max(waits), 0, None)
-            ticket = self.charge(key, accounts, costs) if consume else None
-            return _describe(min(accounts, key=_remaining), 0, max(delays), ticket)
+            if not any(waits):
+                ticket = self.charge(keys, accounts, costs) if terms.consume else None
+                return _describe(min(accounts, key=_remaining), 0, max(delays), ticket)
+            for index, account in enumerate(accounts):  # A bucket takes this caller's rate, so that the wait holds.
+                place = self.place(index, keys)
+                if terms.consume and costs[index] and account.policy.limit and place in self.counts.accounts:
+                    self.counts.accounts[place] = account
+            blocker = waits.index(max(waits))
+            return _describe(accounts[blocker], max(waits), 0, None, pauses[blocker], is_paused=any(pauses))
 
-    def allow_many(self, batch: Batch) -> None:
-        for index, (key, costs) in enumerate(batch.requests(0, len(batch.answers))):
-            batch.answers[index] = self.allow(key, costs)
+    def usage(self, keys: CallKeys) -> tuple[Decision, ...]:
+        with _lock:
+            now, decisions = self.now(), []
+            for account, pause in zip(self.accounts_of(keys, now), self.pauses_of(keys, now), strict=True):
+                wait = max(_wait(account, 1), pause)
+                decisions.append(
+                    _describe(account, wait, 0 if wait else _delay(account), None, pause, is_paused=pause > 0)
+                )
+            return tuple(decisions)
 
-    def settle(self, decision: Decision, costs: tuple[int, ...]) -> None:
+    def settle(self, decision: Decision, costs: Costs) -> None:
         ticket: _Ticket = decision._ticket
         differences = [real - charged for real, charged in zip(costs, ticket.costs, strict=True)]
         with _lock:
             now = self.now()
-            accounts = self.accounts_of(ticket.key, now)
-            self.charge(ticket.key, accounts, tuple(max(difference, 0) for difference in differences))
+            more = tuple(max(difference, 0) for difference in differences)
+            self.charge(ticket.keys, self.accounts_of(ticket.keys, now), more)
             for index, hit in ticket.hits.items():
                 hit.advance(now)
-                accounts[index].refund(hit, max(-differences[index], 0))
+                if differences[index] < 0 and (account := self.counts.accounts.get(self.place(index, ticket.keys))):
+                    account.refund(hit, -differences[index])
 
-    def reset(self, key: bytes) -> None:
+    def reset(self, name: Name, key: bytes) -> None:
         with _lock:
-            for index in range(len(self.policies)):
-                self.accounts.pop((index, key), None)
+            self.counts.pauses.pop((name, key), None)
+            for index, policy in enumerate(self.policies):
+                if policy.per == name:
+                    self.counts.accounts.pop((index, key), None)
+
+    def pause(self, name: Name, key: bytes, duration_ns: int) -> None:
+        with _lock:
+            self.counts.sweep(now := self.now())
+            self.counts.pauses[name, key] = max(self.counts.pauses.get((name, key), 0), now + duration_ns)
 
     def clear(self) -> None:
         with _lock:
-            self.accounts.clear()
+            self.counts.accounts.clear()
+            self.counts.pauses.clear()
 
     def update(self, policies: tuple[Policy, ...]) -> None:
         with _lock:
-            now, self._policies = self.now(), policies
+            now, old, self._policies = self.now(), self._policies, policies
             # Rounding goes against the key: it owes more, and can be refunded less.
-            for (index, _), account in self.accounts.items():
+            for (index, _), account in self.counts.accounts.items():
                 account.advance(now)
-                account.update(policies[index], math.ceil)
-            for ticket in self.tickets:
+                if policies[index] != old[index]:
+                    account.update(policies[index], math.ceil)
+            for ticket in self.counts.tickets:
                 for index, hit in ticket.hits.items():
                     hit.advance(now)
-                    hit.update(policies[index], math.floor)
+                    if policies[index] != old[index]:
+                        hit.update(policies[index], math.floor)
 
     def stats(self) -> tuple[int, int, int]:
         with _lock:
-            keys = {key for _, key in self.accounts if key is not None}
-            return len(keys), sys.getsizeof(self.accounts) + sum(map(sys.getsizeof, self.accounts.values())), 0
+            accounts = self.counts.accounts
+            keys = {(self.policies[index].per, key) for index, key in accounts if key is not None}
+            return len(keys), sys.getsizeof(accounts) + sum(map(sys.getsizeof, accounts.values())), 0
 
 
 def _wait(account: _Account, cost: int) -> int:
     if cost > account.policy.limit:
         return FOREVER
     lacking = account.used + cost - account.policy.limit
-    return account.time_to_return(lacking) if cost and lacking > 0 else 0
+    wait = account.time_to_return(lacking) if cost and lacking > 0 else 0
+    return min(wait, SECOND) if isinstance(account.policy, Concurrency) else wait  # A place may be released any time.
+
+
+def _delay(account: _Account) -> int:
+    return account.reset_after() if isinstance(account.policy, LeakyBucket) else 0
 
 
 def _remaining(account: _Account) -> int:
     return max(math.floor(account.policy.limit - account.used), 0)
 
 
-def _describe(account: _Account, wait: int, delay: int, ticket: _Ticket | None) -> Decision:
-    policy = account.policy
-    return make_decision(policy, policy.limit, _remaining(account), wait, account.reset_after(), delay, ticket)
+def _describe(
+    account: _Account, wait: int, delay: int, ticket: _Ticket | None, pause: int = 0, *, is_paused: bool = False
+) -> Decision:
+    policy, remaining, reset = account.policy, 0 if pause else _remaining(account), max(account.reset_after(), pause)
+    return make_decision(
+        policy, policy.limit, remaining, wait, reset, delay, ticket, "paused" if is_paused else "policy"
+    )

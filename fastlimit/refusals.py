@@ -10,8 +10,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from fastlimit._checks import SECOND
-from fastlimit._core import FOREVER, Batch, Decision, key_bytes, make_decision
-from fastlimit.backend import Backend, Costs
+from fastlimit._core import FOREVER, HIT, Batch, Decision, Terms, make_decision
+from fastlimit.backend import Backend, CallKeys, Costs, Name
 from fastlimit.clock import reader
 from fastlimit.policies import Policy
 
@@ -40,9 +40,9 @@ class _Streaks:
     __slots__ = ("__weakref__", "by_key")
 
     def __init__(self) -> None:
-        self.by_key: dict[bytes, dict[Costs, _Streak]] = {}
+        self.by_key: dict[CallKeys, dict[Costs, _Streak]] = {}
 
-    def forget(self, key: bytes | None, *, has_global: bool) -> None:
+    def forget(self, key: CallKeys | None, *, has_global: bool) -> None:
         self.by_key.clear() if key is None or has_global else self.by_key.pop(key, None)
 
 
@@ -53,7 +53,7 @@ class RefusalsBackend(Backend):
     """Only hits are answered here. A peek does not consume, and a waiter has a deadline in `block_ns`."""
 
     def __init__(self, inner: Backend, name: str) -> None:
-        super().__init__(inner.policy_count, inner.clock)
+        super().__init__(inner.policies, inner.clock)
         self.inner, self.spans_processes, self.now = inner, inner.spans_processes, reader(inner.clock)
         self.shared = _by_name.setdefault(name, _Streaks())
         self.streaks, self.numbers = self.shared.by_key, object()  # `numbers` stands for this limiter's, as they are
@@ -64,46 +64,50 @@ class RefusalsBackend(Backend):
     def policies(self) -> tuple[Policy, ...]:
         return self.inner.policies
 
-    def allow(self, key: bytes, costs: Costs) -> bool:
+    def allow(self, key: CallKeys, costs: Costs) -> bool:
         if (known := self.streaks.get(key)) and (streak := known.get(costs)) and streak.numbers is self.numbers:
             # Only a whole decision says for how long a refusal holds.
-            return self.now() >= streak.refusal[0] and self.decide(key, costs, True, FOREVER, FOREVER).allowed
+            return self.now() >= streak.refusal[0] and self.decide(key, costs, HIT).allowed
         if allowed := self.inner.allow(key, costs):
             self.streaks.pop(key, None)
         else:
             self._streak(key, costs).strikes = (self.now(),)
         return allowed
 
-    def try_decide(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int) -> Decision | None:
+    def try_decide(self, key: CallKeys, costs: Costs, terms: Terms) -> Decision | None:
         if (known := self.streaks.get(key)) and (streak := known.get(costs)) and streak.numbers is self.numbers:
             until, policy, limit, remaining, fits_at, reset_at = streak.refusal
-            if (now := self.now()) < until and consume and max_delay_ns == FOREVER:
+            if (now := self.now()) < until and terms.consume and terms.max_delay_ns == FOREVER:
                 wait = fits_at - now if fits_at else FOREVER
                 return make_decision(policy, limit, remaining, wait, reset_at - now if reset_at > now else 0, 0)
         return None
 
-    def decide(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
-        if block_ns == FOREVER and (refusal := self.try_decide(key, costs, consume, max_delay_ns)) is not None:
+    def decide(self, key: CallKeys, costs: Costs, terms: Terms) -> Decision:
+        if terms.block_ns == FOREVER and (refusal := self.try_decide(key, costs, terms)) is not None:
             return refusal
         known, numbers, asked_at = self.streaks.get(key), self.numbers, self.now()
-        decision = self.inner.decide(key, costs, consume, max_delay_ns, block_ns)
-        if consume:
-            self._note(key, costs, decision, known, numbers, asked_at, is_hit=block_ns == max_delay_ns == FOREVER)
+        decision = self.inner.decide(key, costs, terms)
+        if terms.consume:
+            self._note(
+                key, costs, decision, known, numbers, asked_at, is_hit=terms.block_ns == terms.max_delay_ns == FOREVER
+            )
         return decision
 
-    async def decide_async(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
+    async def decide_async(self, key: CallKeys, costs: Costs, terms: Terms) -> Decision:
         known, numbers, asked_at = self.streaks.get(key), self.numbers, self.now()
-        if known and block_ns == FOREVER:
-            refusal = self.try_decide(key, costs, consume, max_delay_ns)
+        if known and terms.block_ns == FOREVER:
+            refusal = self.try_decide(key, costs, terms)
             if refusal is not None:
                 return refusal
         try:
-            decision = await self.inner.decide_async(key, costs, consume, max_delay_ns, block_ns)
+            decision = await self.inner.decide_async(key, costs, terms)
         except BaseException:  # A hit that is cancelled is refunded.
             self.forget(key)
             raise
-        if consume and (known or not decision):
-            self._note(key, costs, decision, known, numbers, asked_at, is_hit=block_ns == max_delay_ns == FOREVER)
+        if terms.consume and (known or not decision):
+            self._note(
+                key, costs, decision, known, numbers, asked_at, is_hit=terms.block_ns == terms.max_delay_ns == FOREVER
+            )
         return decision
 
     def allow_many(self, batch: Batch) -> None:
@@ -113,20 +117,20 @@ class RefusalsBackend(Backend):
         await self.inner.allow_many_async(batch)
 
     def settle(self, decision: Decision, costs: Costs) -> None:
-        with self._forgetting(key_bytes(decision._key)):
+        with self._forgetting(decision._keys):
             self.inner.settle(decision, costs)
 
     async def settle_async(self, decision: Decision, costs: Costs) -> None:
-        with self._forgetting(key_bytes(decision._key)):
+        with self._forgetting(decision._keys):
             await self.inner.settle_async(decision, costs)
 
-    def reset(self, key: bytes) -> None:
-        with self._forgetting(key):
-            self.inner.reset(key)
+    def reset(self, name: Name, key: bytes) -> None:
+        with self._forgetting((key,)):
+            self.inner.reset(name, key)
 
-    async def reset_async(self, key: bytes) -> None:
-        with self._forgetting(key):
-            await self.inner.reset_async(key)
+    async def reset_async(self, name: Name, key: bytes) -> None:
+        with self._forgetting((key,)):
+            await self.inner.reset_async(name, key)
 
     def clear(self) -> None:
         with self._forgetting(None):
@@ -144,16 +148,16 @@ class RefusalsBackend(Backend):
         return self.inner.stats()
 
     @contextmanager
-    def _forgetting(self, key: bytes | None) -> Iterator[None]:
+    def _forgetting(self, key: CallKeys | None) -> Iterator[None]:
         try:
             yield
         finally:
             self.forget(key)
 
-    def _streak(self, key: bytes, costs: Costs) -> _Streak:
+    def _streak(self, key: CallKeys, costs: Costs) -> _Streak:
         """A new one. When there is no room all are dropped, which costs each flood only a few more calls."""
         streak = _Streak(self.numbers)
-        if len(key) <= _LONGEST_KEY:
+        if sum(map(len, key)) <= _LONGEST_KEY:
             if len(self.streaks) >= _MAX_KEYS:
                 self.streaks.clear()
             known = self.streaks.setdefault(key, {})
@@ -164,7 +168,7 @@ class RefusalsBackend(Backend):
 
     def _note(
         self,
-        key: bytes,
+        key: CallKeys,
         costs: Costs,
         decision: Decision,
         known: dict[Costs, _Streak] | None,

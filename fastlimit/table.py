@@ -1,15 +1,15 @@
 """The backend of MemoryStore and SharedStore, which passes calls on to a compiled table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from fastlimit._checks import SECOND, whole
-from fastlimit._core import FOREVER, Batch, Decision, LockTimeout, TableBase, now_ns
-from fastlimit.backend import Backend, Costs
+from fastlimit._core import FOREVER, Batch, Decision, LockTimeout, TableBase, TableView, Terms, now_ns
+from fastlimit.backend import Backend, CallKeys, Costs, Name
 from fastlimit.clock import ManualClock
 from fastlimit.errors import StoreError
-from fastlimit.policies import Policy, Rule
+from fastlimit.policies import Policy, Rule, names_of
 
 DEFAULT_MAX_BYTES = 256 * 2**20
 
@@ -24,7 +24,9 @@ class Hooks(NamedTuple):
     """All the Python that a table calls."""
 
     rule_of: Callable[[Policy], Rule]
-    with_numbers: Callable[[Policy, int, int, int], Policy]  # count, period and limit
+    names_of: Callable[[tuple[Policy, ...]], tuple[Name, ...]]
+    with_numbers: Callable[[Policy, int, int, int, bool], Policy]  # count, period, limit and is_calendar
+    window_end: Callable[[Policy, int], int]
     error: type[Exception]
     warn: Callable[[str], None]
 
@@ -37,7 +39,9 @@ def _warn(problem: str) -> None:
     )
 
 
-HOOKS = Hooks(Policy._rule, Policy._with_numbers, StoreError, _warn)
+HOOKS = Hooks(
+    Policy._rule, names_of, Policy._with_numbers, lambda policy, now: policy._window_end(now), StoreError, _warn
+)
 
 
 def check_table_options(max_bytes: int, when_full: WhenFull) -> None:
@@ -52,23 +56,26 @@ class TableBackend(Backend):
     __slots__ = ("spans_processes", "table")
 
     def __init__(self, table: TableBase, clock: ManualClock | None, *, spans_processes: bool = False) -> None:
-        super().__init__(len(table.policies), clock, direct=table)
+        super().__init__(table.policies, clock, direct=table)
         self.table, self.spans_processes = table, spans_processes
 
     @property
     def policies(self) -> tuple[Policy, ...]:
         return self.table.policies
 
-    def decide(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
-        decision = self.table.decide(key, costs, consume, max_delay_ns, block_ns)
+    def using(self, policies: tuple[Policy, ...]) -> "TableBackend":
+        return TableBackend(TableView(self.table, policies), self.clock, spans_processes=self.spans_processes)
+
+    def decide(self, keys: CallKeys, costs: Costs, terms: Terms) -> Decision:
+        decision = self.table.decide(keys, costs, terms, terms.block_ns)
         assert decision is not None
         return decision
 
-    def try_decide(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int) -> Decision | None:
-        return self.table.decide(key, costs, consume, max_delay_ns, 0)
+    def try_decide(self, keys: CallKeys, costs: Costs, terms: Terms) -> Decision | None:
+        return self.table.decide(keys, costs, terms, 0)
 
-    async def decide_async(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
-        return await _retry(partial(self.try_decide, key, costs, consume, max_delay_ns), block_ns)
+    async def decide_async(self, keys: CallKeys, costs: Costs, terms: Terms) -> Decision:
+        return await _retry(partial(self.try_decide, keys, costs, terms), terms.block_ns)
 
     def allow_many(self, batch: Batch) -> None:
         self.table.allow_many(batch, FOREVER)
@@ -77,17 +84,49 @@ class TableBackend(Backend):
         while await _retry(partial(self.table.allow_many, batch, 0)) and batch.done < len(batch.answers):
             await _sleep(0)
 
+    def usage(self, keys: CallKeys) -> tuple[Decision, ...]:
+        decisions = self.table.usage(keys, FOREVER)
+        assert decisions
+        return decisions
+
+    async def usage_async(self, keys: CallKeys) -> tuple[Decision, ...]:
+        return await _retry(partial(self.table.usage, keys, 0))
+
     def settle(self, decision: Decision, costs: Costs) -> None:
         self.table.settle(decision, costs, FOREVER)
 
     async def settle_async(self, decision: Decision, costs: Costs) -> None:
         await _retry(partial(self.table.settle, decision, costs, 0))
 
-    def reset(self, key: bytes) -> None:
-        self.table.reset(key, FOREVER)
+    def reset(self, name: Name, key: bytes) -> None:
+        self._with_all_counts().reset(name, key, FOREVER)
 
-    async def reset_async(self, key: bytes) -> None:
-        await _retry(partial(self.table.reset, key, 0))
+    async def reset_async(self, name: Name, key: bytes) -> None:
+        await _retry(partial(self._with_all_counts().reset, name, key, 0))
+
+    def pause(self, name: Name, key: bytes, duration_ns: int) -> None:
+        self.table.pause(name, key, duration_ns, FOREVER)
+
+    async def pause_async(self, name: Name, key: bytes, duration_ns: int) -> None:
+        await _retry(partial(self.table.pause, name, key, duration_ns, 0))
+
+    def claim(self, name: Name, key: bytes | None, rank: int, duration_ns: int) -> None:
+        self.table.claim(name, key, rank, duration_ns, FOREVER)
+
+    async def claim_async(self, name: Name, key: bytes | None, rank: int, duration_ns: int) -> None:
+        await _retry(partial(self.table.claim, name, key, rank, duration_ns, 0))
+
+    def topic(self, name: Name, key: bytes | None) -> int:
+        return self.table.topic(name, key)
+
+    def freed(self, cursor: Any) -> tuple[object, Collection[int] | None]:
+        version, counters = signals = self.table.signals()
+        if signals == cursor:
+            return cursor, ()
+        if cursor is None or version != cursor[0]:
+            return signals, None
+        pairs = zip(memoryview(counters).cast("H"), memoryview(cursor[1]).cast("H"), strict=True)
+        return signals, [topic for topic, (now, before) in enumerate(pairs) if now != before]
 
     def clear(self) -> None:
         self.table.clear(FOREVER)
@@ -100,6 +139,14 @@ class TableBackend(Backend):
 
     def stats(self) -> tuple[int, int, int]:
         return self.table.stats()
+
+    def _with_all_counts(self) -> TableBase:
+        """A policy whose count is 0 sees no state, though `using` may have left some under it."""
+        policies = self.table.known_policies
+        if all(policy.limit for policy in policies):
+            return self.table
+        opened = (each._with_numbers(1, each.rate.period_ns, 1, each._is_calendar) for each in policies)
+        return TableView(self.table, tuple(opened))
 
 
 async def _retry(attempt: Callable[[], Result | None], block_ns: int = FOREVER) -> Result:

@@ -42,7 +42,7 @@ class Throttle:
         limiter, key, cost, timeout = self._limiter, self._key, self._cost, self._timeout
         if callable(key) or callable(cost):
             raise _no_arguments()
-        return limiter._try_acquire(key, cost, timeout) or await wait_in_task(limiter._need_queue(), key, cost, timeout)
+        return limiter._try_acquire(key, cost, timeout) or await wait_in_task(limiter, key, cost, timeout)
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         pass
@@ -60,7 +60,7 @@ class Throttle:
             await acquire(key(*args, **kwargs) if keyed else key, cost(*args, **kwargs) if weighed else cost, timeout)
             return await function(*args, **kwargs)
 
-        wrapper = throttled_async if _is(inspect.iscoroutinefunction, function) else throttled
+        wrapper = throttled_async if is_async(function) else throttled
         return cast("Function", functools.wraps(function)(wrapper))
 
     def _check(self, function: object) -> None:
@@ -76,6 +76,10 @@ class Throttle:
             )
         check_constants(self._limiter, self._key, self._cost)
         timeout_ns(self._timeout)
+
+
+def is_async(function: object) -> bool:
+    return _is(inspect.iscoroutinefunction, function)
 
 
 def _is(test: Callable[[object], bool], function: object) -> bool:

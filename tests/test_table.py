@@ -178,7 +178,7 @@ def test_a_log_that_cannot_grow_errs_against_the_key(make_table, clock):
 def test_a_million_hits_return_no_more_than_a_thousandth_late(make_table, clock):
     limiter = make_table("1000000/hour")
     for _ in range(1_000_000):
-        clock._set(clock.now_ns + 1_000_000)  # advance() would take most of the test's time
+        clock.advance(ns=1_000_000)
         limiter.allow()
     assert 3300 <= limiter.hit(cost=700_000).retry_after < 3303.6
     assert limiter.stats().overflowed == 0

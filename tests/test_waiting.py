@@ -164,15 +164,6 @@ def test_a_long_batch_lets_the_loop_run():
     assert turns > 10
 
 
-def test_ended_pauses_leave_nothing_behind(clock):
-    limiter = Limiter("1/s", clock=clock)
-    for key in range(1000):
-        limiter.pause(key, seconds=1)
-        limiter.pause(key, seconds=2)
-        clock.advance(1)
-    assert len(limiter._queue.pauses) + len(limiter._queue.pause_ends) <= 4
-
-
 @posix
 def test_ctrl_c_consumes_nothing_and_passes_the_turn_on():
     run_python("""

@@ -27,7 +27,7 @@ def parses(text):
         rates = parse_rates(text)
     except ValueError:
         return False
-    assert parse_rates("; ".join(map(str, rates))) == rates
+    assert parse_rates("; ".join(f"{rate} per {per}" if per else str(rate) for rate, per in rates)) == rates
     return True
 
 

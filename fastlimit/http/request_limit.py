@@ -8,8 +8,8 @@ from typing import Any
 
 from fastlimit._checks import flag
 from fastlimit._core import Decision, RequestLimitBase
+from fastlimit.aio import hit_slowly
 from fastlimit.arguments import check_constants
-from fastlimit.calls import decide_async
 from fastlimit.clock import ManualClock
 from fastlimit.errors import StoreError
 from fastlimit.http.choosing import checked
@@ -60,7 +60,7 @@ class RequestLimit(RequestLimitBase):
         chooser = checked(limiter) if callable(limiter) else limiter
         super().__init__(
             chooser, key, cost, blocking=blocking, enforce=flag("enforce", enforce),
-            describe=DIALECTS[headers], describe_wait=retry_after, hit_async=decide_async, store_error=StoreError,
+            describe=DIALECTS[headers], describe_wait=retry_after, hit_async=hit_slowly, store_error=StoreError,
             fail=self._fail, refuse=self._refuse, wait_out=self._wait_out,
         )  # fmt: skip
         self._respond, self._adopt, self._on_refused = respond, adopt, on_refused
@@ -83,10 +83,10 @@ class RequestLimit(RequestLimitBase):
 
     async def _wait_out(self, clock: ManualClock | None, delay_ns: int) -> None:
         if self._blocking:
-            thread = ThreadWaiter(b"")
+            thread = ThreadWaiter(())
             for seconds in sleeps_through(delay_ns, clock, thread):
                 thread.sleep(seconds)
         else:
-            task = TaskWaiter(b"")
+            task = TaskWaiter(())
             for seconds in sleeps_through(delay_ns, clock, task):
                 await task.sleep(seconds)

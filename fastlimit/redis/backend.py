@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from fastlimit._core import FOREVER, Batch, Decision
-from fastlimit.backend import Backend, Costs
+from fastlimit._core import FOREVER, Batch, Decision, Terms
+from fastlimit.backend import Backend, CallKeys, Costs, Name
 from fastlimit.errors import BatchError, StoreError
 from fastlimit.policies import Policy
 from fastlimit.redis.client.commands import Failure, command
@@ -30,7 +30,7 @@ class RedisBackend(Backend):
     spans_processes = True
 
     def __init__(self, codec: Codec, router: Router, threads: ThreadConnections, loops: LoopConnections) -> None:
-        super().__init__(len(codec.layout.policies), codec.clock)
+        super().__init__(codec.layout.policies, codec.clock)
         self.first_codec, self.router, self.threads, self.loops = codec, router, threads, loops
         self.requests_per_trip = _VALUES_PER_TRIP // self.policy_count
         self.pipeline = Pipeline(loops, self.requests_per_trip, router.timeout)
@@ -45,15 +45,19 @@ class RedisBackend(Backend):
             codec = codec.successor
         return codec
 
-    def allow(self, key: bytes, costs: Costs) -> bool:
-        return verdict(self.threads.run(self.ask([Request(self.codec(), ALLOW, label_of(key), costs)]))[0])
+    def allow(self, key: CallKeys, costs: Costs) -> bool:
+        return verdict(self.threads.run(self.ask([Request(self.codec(), ALLOW, label_of(key[0]), costs)]))[0])
 
-    def decide(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
-        request = Request(self.codec(), HIT if consume else PEEK, label_of(key), costs, max_delay_ns, key)
+    def decide(self, key: CallKeys, costs: Costs, terms: Terms) -> Decision:
+        request = Request(
+            self.codec(), HIT if terms.consume else PEEK, label_of(key[0]), costs, terms.max_delay_ns, key
+        )
         return request.codec.decision(request, self.threads.run(self.ask([request]))[0])
 
-    async def decide_async(self, key: bytes, costs: Costs, consume: bool, max_delay_ns: int, block_ns: int) -> Decision:
-        request = Request(self.codec(), HIT if consume else PEEK, label_of(key), costs, max_delay_ns, key)
+    async def decide_async(self, key: CallKeys, costs: Costs, terms: Terms) -> Decision:
+        request = Request(
+            self.codec(), HIT if terms.consume else PEEK, label_of(key[0]), costs, terms.max_delay_ns, key
+        )
         reply = self.pipeline.post(self.ask, request)
         try:
             return request.codec.decision(request, await reply)
@@ -80,10 +84,10 @@ class RedisBackend(Backend):
         for reply in [self.pipeline.post(self.ask, request) for request in requests]:
             verdict(await asyncio.shield(reply))
 
-    def reset(self, key: bytes) -> None:
+    def reset(self, name: Name, key: bytes) -> None:
         self.threads.run(self.resetting(key))
 
-    async def reset_async(self, key: bytes) -> None:
+    async def reset_async(self, name: Name, key: bytes) -> None:
         await self.loops.run(self.resetting(key))
 
     def clear(self) -> None:
@@ -116,7 +120,7 @@ class RedisBackend(Backend):
             codec = self.codec()
             # A key that had to be asked for twice would lose its turn at a global budget.
             ask = partial(ask_with_earlier, self.router) if codec.tag and any(codec.layout.look_until) else self.ask
-            replies = yield from ask([Request(codec, ALLOW, label_of(key), costs) for key, costs in chunk])
+            replies = yield from ask([Request(codec, ALLOW, label_of(key[0]), costs) for key, costs in chunk])
             batch.done += len(chunk)
             batch.answers.cast("B")[start : batch.done] = bytes([reply == 1 for reply in replies])
             if failed := [index for index, reply in enumerate(replies, start) if reply not in (0, 1)]:

@@ -41,7 +41,7 @@ class Request:
     label: bytes
     costs: Costs
     max_delay_ns: int = FOREVER
-    key: bytes = b""  # of a hit, for whoever is told of its refund
+    key: tuple[bytes, ...] = ()  # of a hit, for whoever is told of its refund
     reply: bytes = b""
     hit: "Request | None" = None  # what a refund corrects
 
@@ -110,7 +110,7 @@ class Codec:
         fits, now_s, now_ns = _VERDICT.unpack_from(reply)
         now, at, delay = now_s * SECOND + now_ns, _VERDICT.size, 0
         found: dict[int, tuple[int, int, int, int, int]] = {}  # by policy, in the order in which they rank
-        for index, (algorithm, _, segments, count, period, limit), _, until in self.counts:
+        for index, (algorithm, _, segments, count, period, limit, *_), _, until in self.counts:
             due_s, due_ns, amount, wait_s, wait_ns, _, _ = _STANDING.unpack_from(reply, at)
             cost, reset, wait, at = request.costs[index], due_s * SECOND + due_ns - now, 0, at + _STANDING.size
             if algorithm in BUCKETS:
@@ -180,7 +180,7 @@ def _remember(cache: dict[Any, Any], key: object, value: Any) -> Any:
 
 def _rule(of: Count, request: Request, layout: Layout) -> bytes:
     """Its `room` is the most that the key may have spent, if the cost is to fit."""
-    (algorithm, _, segments, count, period, limit), cost = of.rule, request.costs[of.policy]
+    (algorithm, _, segments, count, period, limit, *_), cost = of.rule, request.costs[of.policy]
     start = algorithm, bool(layout.look_until[of.policy]) and request.verb != REFUND
     room = _ANY_ROOM if request.verb >= CHARGE or not cost else limit - cost
     if algorithm not in BUCKETS:

@@ -8,7 +8,7 @@ from struct import pack
 from typing import Any
 
 from fastlimit.errors import StoreError
-from fastlimit.redis import format1
+from fastlimit.redis import format_1
 from fastlimit.redis.client.commands import Failure
 from fastlimit.redis.client.routing import Router, Steps
 from fastlimit.redis.codec import Request, failure
@@ -47,7 +47,7 @@ def _seed(count: Count, earlier: list[_Stored]) -> bytes:
             raise failure(life if type(value) is bytes else value)
         if value and life != -2:
             try:
-                value = format1.convert(value, count.rule) if place == len(earlier) else value
+                value = format_1.convert(value, count.rule) if place == len(earlier) else value
             except (ValueError, OverflowError):
                 raise StoreError("fastlimit cannot read a key's value of format 1, which is damaged") from None
             return value and pack(">d", max(life, 1) if life >= 0 else lifetime(count.rule) // 10**6 + 1) + value

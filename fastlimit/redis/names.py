@@ -6,13 +6,14 @@ from collections import Counter
 from urllib.parse import quote
 
 from fastlimit._checks import DAY, SECOND
-from fastlimit.policies import Policy, Rule, identity
+from fastlimit.digests import identity
+from fastlimit.policies import Policy, Rule
 
 Pattern = tuple[bytes, ...]  # A key's label joins these into a name. A global budget's has one piece.
 
 _LONGEST_KEY = 200  # bytes; a longer one is named by its digest
 _LONGEST_NAME = 64
-_KINDS = ("t", "k", "wa", "ls")  # by algorithm, without and with segments
+_KINDS = ("t", "k", "wa", "ls", "cc")  # by algorithm, without and with segments
 _UNITS = {"d": DAY, "h": 3600 * SECOND, "m": 60 * SECOND, "s": SECOND, "ms": 10**6, "ns": 1}
 
 

@@ -25,7 +25,7 @@ class Pipeline:
         self.gathering: dict[LoopId, tuple[_Calls, asyncio.Task[None]]] = {}  # with the task that is to send them
         self.under_way: dict[int, tuple[LoopId, _Calls]] = {}  # by the list's id
         # Is told the key once a refund has been made, which may be after its caller was cancelled.
-        self.on_refund: Callable[[bytes], object] = lambda key: None
+        self.on_refund: Callable[[tuple[bytes, ...]], object] = lambda key: None
 
     def post(self, ask: Ask, request: Request) -> "asyncio.Future[Any]":
         """Cancelling the reply withdraws the request, or refunds it if it is a hit that has been sent."""

@@ -56,7 +56,9 @@ class OldFile:
             raise ValueError("it is damaged, or belongs to another limiter")
         self.rules = self._rules(self.version)
         try:
-            self.policies = tuple(kind._with_numbers(*rule[3:]) for kind, rule in zip(kinds, self.rules, strict=True))
+            self.policies = tuple(
+                kind._with_numbers(*rule[3:6], rule.is_calendar) for kind, rule in zip(kinds, self.rules, strict=True)
+            )
             check_update(kinds, self.policies)
         except ValueError:
             raise ValueError("it is damaged") from None
@@ -107,7 +109,12 @@ class OldFile:
         stored = [_RULE.unpack_from(self.data, start + index * _RULE.size) for index in range(len(self.kinds))]
         if not all(0 < period <= 366 * DAY for *_, period, _ in stored):
             raise ValueError("it is damaged")
-        return [Rule(*kind._rule()[:3], *rule[3:]) for kind, rule in zip(self.kinds, stored, strict=True)]
+        return [
+            own._replace(
+                rate_count=count, period_ns=period, limit=limit, is_calendar=own.is_calendar and own.period_ns == period
+            )
+            for own, (*_, count, period, limit) in zip(map(Policy._rule, self.kinds), stored, strict=True)
+        ]
 
     def _read_region(self, offset: int, shape: int, *, is_global: bool) -> Iterator[State]:
         region, capacity, padded = _PREAMBLE.size + offset, shape % 2**31, shape >> 31 & 1

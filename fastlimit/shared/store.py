@@ -14,8 +14,9 @@ from pathlib import Path
 from fastlimit._core import SharedTable, now_ns
 from fastlimit.backend import Backend
 from fastlimit.clock import ManualClock
+from fastlimit.digests import identity
 from fastlimit.errors import StoreError
-from fastlimit.policies import Policy, identity
+from fastlimit.policies import Policy
 from fastlimit.shared import files
 from fastlimit.shared.format_1 import Changed, OldFile
 from fastlimit.store import Store

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fastlimit import calls
 from fastlimit._checks import SECOND, Seconds, nanoseconds
-from fastlimit._core import FOREVER, Decision, LockTimeout, check_costs, decide, key_bytes, make_decision, now_ns
+from fastlimit._core import FOREVER, Call, Decision, LimiterBase, LockTimeout, Terms, make_decision, now_ns
 from fastlimit.arguments import Cost, Key
 from fastlimit.errors import RateLimitExceeded
 from fastlimit.waiting.queue import GLOBAL, Ahead, WaitQueue
@@ -42,9 +42,9 @@ def timeout_ns(timeout: Seconds | None) -> int:
 class Acquisition:
     __slots__ = ("deadline", "for_global", "free", "queue", "timeout_ns", "waiter")
 
-    def __init__(self, queue: WaitQueue, waiter: Waiter, cost: Cost, timeout: Seconds | None) -> None:
+    def __init__(self, queue: WaitQueue, waiter: Waiter, call: Call, timeout: Seconds | None) -> None:
         self.queue, self.waiter = queue, waiter
-        self.free = not any(check_costs(queue.backend, cost))
+        self.free = not any(call.costs)
         self.timeout_ns = timeout_ns(timeout)
         self.deadline = min(self.queue.now() + self.timeout_ns, FOREVER - 1)
         self.for_global = GLOBAL in self.queue.lines
@@ -52,7 +52,7 @@ class Acquisition:
     def steps(self) -> Steps:
         queue, key = self.queue, self.waiter.key
         decision = None
-        if not queue.paused_until(key) and (self.free or not queue.holds(key)):
+        if self.free or not queue.holds(key):
             # With no one ahead, ask before lining up: callers of a remote store then overlap their round trips.
             decision = yield from self._ask(True, FOREVER if self.free else self.timeout_ns)
             if decision._wait_ns > self.timeout_ns or decision._wait_ns == FOREVER:
@@ -64,7 +64,7 @@ class Acquisition:
             if self.free or not decision._delay_ns:
                 return decision
             yield from sleeps_through(decision._delay_ns, queue.backend.clock, self.waiter)
-            if not queue.paused_until(key):
+            if (yield from self._ask(False, FOREVER)).reason != "paused":
                 return decision
             # A pause has covered its place in the leaky bucket's schedule, so it needs another.
             yield decision
@@ -76,14 +76,17 @@ class Acquisition:
             ahead = queue.line_up(waiter, self.for_global)
             if ahead:
                 yield from self._follow(ahead)
-            now, paused = queue.now(), queue.paused_until(waiter.key)
-            decision = yield from self._ask(not paused, FOREVER if self.free else max(self.deadline - now, 0))
-            if decision and not paused:
+            now = queue.now()
+            decision = yield from self._ask(True, FOREVER if self.free else max(self.deadline - now, 0))
+            if decision:
                 return decision
-            due = max(now + decision._wait_ns, paused)
+            due = now + decision._wait_ns
             if due > self.deadline:
                 raise self._exceeded(decision, due - now)
-            was_for_global, self.for_global = self.for_global, not paused and not decision.policy.per_key
+            was_for_global, self.for_global = (
+                self.for_global,
+                decision.reason != "paused" and not decision.policy.per_key,
+            )
             if self.for_global and not was_for_global:
                 continue
             if was_for_global and not self.for_global:
@@ -97,7 +100,7 @@ class Acquisition:
         queue, now = self.queue, self.queue.now()
         timed = self.deadline < FOREVER - 1
         own = yield from self._ask(False, FOREVER)
-        own_due, watch = max(now + own._wait_ns, queue.paused_until(self.waiter.key)), _FIRST_WATCH
+        own_due, watch = now + own._wait_ns, _FIRST_WATCH
         grace_ends = 0 if self.deadline <= now else None
         while ahead := queue.line_up(self.waiter, self.for_global):
             now, due = queue.now(), max(own_due, ahead.due)
@@ -132,12 +135,28 @@ class Acquisition:
 
 def _refund(queue: WaitQueue, decision: Decision) -> None:
     if calls.settle(queue.backend, decision, 0):
-        queue.wake(key_bytes(decision._key), unpause=False)
+        queue.wake(decision._keys)
 
 
-def wait_in_thread(queue: WaitQueue, key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
-    waiter = ThreadWaiter(key_bytes(key))
-    acquisition = Acquisition(queue, waiter, cost, timeout)
+def wait_in_thread(limiter: LimiterBase, key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
+    try:
+        return limiter._observe(key, _in_thread(limiter._need_queue(), Call(limiter._backend, key, cost), timeout))
+    except RateLimitExceeded as error:
+        limiter._observe(key, error.decision)
+        raise
+
+
+async def wait_in_task(limiter: LimiterBase, key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
+    try:
+        return limiter._observe(key, await _in_task(limiter._need_queue(), Call(limiter._backend, key, cost), timeout))
+    except RateLimitExceeded as error:
+        limiter._observe(key, error.decision)
+        raise
+
+
+def _in_thread(queue: WaitQueue, call: Call, timeout: Seconds | None) -> Decision:
+    waiter = ThreadWaiter(call.keys)
+    acquisition = Acquisition(queue, waiter, call, timeout)
     steps, answer = acquisition.steps(), None
     try:
         while True:
@@ -147,7 +166,7 @@ def wait_in_thread(queue: WaitQueue, key: Key, cost: Cost, timeout: Seconds | No
                 granted: Decision = finished.value
                 return granted
             if isinstance(step, Ask):
-                answer = decide(queue.backend, waiter.key, cost, *step)
+                answer = calls.decide(call, Terms(*step))
             elif isinstance(step, Decision):
                 _refund(queue, step)
             else:
@@ -162,9 +181,9 @@ def wait_in_thread(queue: WaitQueue, key: Key, cost: Cost, timeout: Seconds | No
         raise
 
 
-async def wait_in_task(queue: WaitQueue, key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
-    waiter = TaskWaiter(key_bytes(key))
-    acquisition = Acquisition(queue, waiter, cost, timeout)
+async def _in_task(queue: WaitQueue, call: Call, timeout: Seconds | None) -> Decision:
+    waiter = TaskWaiter(call.keys)
+    acquisition = Acquisition(queue, waiter, call, timeout)
     steps, answer = acquisition.steps(), None
     try:
         while True:
@@ -174,10 +193,10 @@ async def wait_in_task(queue: WaitQueue, key: Key, cost: Cost, timeout: Seconds 
                 granted: Decision = finished.value
                 return granted
             if isinstance(step, Ask):
-                answer = await calls.decide_async(queue.backend, waiter.key, cost, *step)
+                answer = await calls.decide_async(call, Terms(*step))
             elif isinstance(step, Decision):
                 await calls.settle_async(queue.backend, step, 0)
-                queue.wake(waiter.key, unpause=False)
+                queue.wake(waiter.key)
             else:
                 await waiter.sleep(step)
     except BaseException as error:

@@ -1,6 +1,5 @@
-"""A limiter's waiters in this process: a first-come line for each key, and the keys' pauses."""
+"""A limiter's waiters in this process: a first-come line for each key."""
 
-import heapq
 import os
 import sys
 import threading
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakSet
 
 from fastlimit._core import WaitQueueBase
-from fastlimit.backend import Backend
+from fastlimit.backend import Backend, CallKeys
 from fastlimit.clock import reader
 from fastlimit.waiting.waiters import Waiter
 
@@ -69,15 +68,13 @@ class WaitQueue(WaitQueueBase):
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.now: Callable[[], int] = reader(backend.clock)
-        self.lines: dict[bytes | None, Line] = {}
+        self.lines: dict[CallKeys | None, Line] = {}
         self.blocked: set[AbstractEventLoop] = set()  # by a thread's acquire, made from inside them
-        self.pauses: dict[bytes, int] = {}
-        self.pause_ends: list[tuple[int, bytes]] = []  # a heap
         with _lock:
             _queues.add(self)
 
-    def holds(self, key: bytes) -> bool:
-        return key in self.lines or GLOBAL in self.lines or self.paused_until(key) > 0
+    def holds(self, key: CallKeys) -> bool:
+        return key in self.lines or GLOBAL in self.lines
 
     def line_up(self, waiter: Waiter, for_global: bool) -> Ahead | None:
         """Join the lines that the waiter is not yet in. None means that it is at the front."""
@@ -87,7 +84,7 @@ class WaitQueue(WaitQueueBase):
                 self.blocked.add(waiter.blocks)
             return self._stand_in(waiter.key, waiter) or (self._stand_in(GLOBAL, waiter) if for_global else None)
 
-    def _stand_in(self, name: bytes | None, waiter: Waiter) -> Ahead | None:
+    def _stand_in(self, name: CallKeys | None, waiter: Waiter) -> Ahead | None:
         line = self.lines.get(name) or self.lines.setdefault(name, Line())
         line.add(waiter)
         while (head := line.head) is not waiter and head is not None:
@@ -119,46 +116,14 @@ class WaitQueue(WaitQueueBase):
                         line.wake_head()
             self._note_crowding()
 
-    def wake(self, key: bytes | None, *, unpause: bool) -> None:
-        """Make the head of the key's line, or of every line, ask again."""
+    def wake(self, keys: CallKeys | None) -> None:
         with _lock:
-            if unpause and key is None:
-                self.pauses.clear()
-                self.pause_ends.clear()
-            elif unpause and key is not None:
-                self.pauses.pop(key, None)
-            for name in list(self.lines) if key is None else (key, GLOBAL):
+            for name in list(self.lines) if keys is None or len(keys) > 1 else (keys, GLOBAL):
                 if line := self.lines.get(name):
                     line.wake_head()
-            self._note_crowding()
-
-    def pause(self, key: bytes, duration_ns: int) -> None:
-        with _lock:
-            until = self.now() + duration_ns
-            if until > self.paused_until(key):
-                if key not in self.pauses:
-                    heapq.heappush(self.pause_ends, (until, key))
-                self.pauses[key] = until
-                self.wake(key, unpause=False)
-
-    def paused_until(self, key: bytes) -> int:
-        """0 if the key is not paused now."""
-        if not self.pause_ends:
-            return 0
-        with _lock:
-            now = self.now()
-            while self.pause_ends and self.pause_ends[0][0] <= now:
-                _, ended = heapq.heappop(self.pause_ends)
-                if self.pauses.get(ended, 0) > now:  # it was extended
-                    heapq.heappush(self.pause_ends, (self.pauses[ended], ended))
-                else:
-                    self.pauses.pop(ended, None)
-            self._note_crowding()
-            until = self.pauses.get(key, 0)
-            return until if until > now else 0
 
     def _note_crowding(self) -> None:
-        self.crowded = bool(self.lines or self.pauses)
+        self.crowded = bool(self.lines)
 
 
 def _drop_waiters() -> None:

@@ -24,7 +24,7 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 class Waiter:
     __slots__ = ("blocks", "key", "loop")
 
-    key: bytes
+    key: tuple[bytes, ...]
     loop: asyncio.AbstractEventLoop | None  # that it needs in order to run
     blocks: asyncio.AbstractEventLoop | None  # that cannot run until it has finished
 
@@ -35,7 +35,7 @@ class Waiter:
 class ThreadWaiter(Waiter):
     __slots__ = ("_asleep",)
 
-    def __init__(self, key: bytes) -> None:
+    def __init__(self, key: tuple[bytes, ...]) -> None:
         self.key, self.loop, self.blocks = key, None, _running_loop()
         self._asleep = threading.Lock()
         self._asleep.acquire()
@@ -53,7 +53,7 @@ class TaskWaiter(Waiter):
 
     loop: asyncio.AbstractEventLoop
 
-    def __init__(self, key: bytes) -> None:
+    def __init__(self, key: tuple[bytes, ...]) -> None:
         if (loop := _running_loop()) is None:
             raise RuntimeError("no running event loop")
         self.key, self.loop, self.blocks = key, loop, None

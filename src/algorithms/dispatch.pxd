@@ -1,22 +1,21 @@
 """The one file that dispatches on a policy's algorithm.
 
 A bucket or a window is a counter, whose whole state fits one compare-and-swap. A slot may also own one block on its
-region's heap: a log's ring, or a bucket's refunds.
+region's heap: a log's ring, or a bucket's notes.
 """
 
 from libc.stdint cimport uint64_t
 
-from algorithms cimport bucket, counter, journal, log, refunds, window
+from algorithms cimport bucket, counter, journal, log, notes, window
 from algorithms.bucket cimport ROUND_DOWN, ROUND_UP
-from algorithms.counter cimport PERIOD_SHIFT
 from algorithms.log cimport Log
-from algorithms.refunds cimport Refund, Refunds
+from algorithms.notes cimport Notes, Refund
 from algorithms.rules cimport (
-    LEAKY_BUCKET, LOG, MIN_ORDER, TOKEN_BUCKET, WINDOW, Receipt, Rule, Slot, State, Tokens, block_at, block_bytes,
-    frozen, unpack,
+    LEAKY_BUCKET, LOG, MIN_ORDER, PLACES, TOKEN_BUCKET, WINDOW, Receipt, Rule, Slot, State, Tokens, block_at,
+    block_bytes, frozen, unpack,
 )
-from base.arithmetic cimport NEVER, saturating_sub
-from base.atomics cimport Pair, load_pair, store, store_pair, unlikely
+from base.arithmetic cimport NEVER, SECOND, saturating_sub
+from base.atomics cimport Pair, load_pair, store_pair, unlikely
 from hashing cimport fingerprint
 
 
@@ -32,7 +31,7 @@ cdef struct View:  # one key's state under one policy, while its shard's lock is
 
 
 cdef inline bint __fastcall is_counter(uint64_t algorithm) noexcept nogil:
-    return algorithm != LOG
+    return algorithm < LOG
 
 
 cdef inline bint __fastcall is_bucket(uint64_t algorithm) noexcept nogil:
@@ -40,13 +39,15 @@ cdef inline bint __fastcall is_bucket(uint64_t algorithm) noexcept nogil:
 
 
 cdef inline bint is_known(uint64_t algorithm) noexcept nogil:
-    return algorithm <= LOG
+    return algorithm <= PLACES
 
 
 cdef inline void prepare(Rule* rule) noexcept nogil:
     """Work out the fields that follow from the policy's numbers."""
-    rule.word = counter.rate_word(rule.count, rule.updates) if is_bucket(rule.algorithm) else 0
-    rule.salt = rule.updates + (fingerprint.stir(rule.count) if is_bucket(rule.algorithm) else 0)
+    rule.word = counter.rate_word(rule) if is_bucket(rule.algorithm) else 0
+    rule.salt = rule.updates + (fingerprint.stir(rule.word) if is_bucket(rule.algorithm) else 0)
+    if not rule.is_calendar:
+        rule.ends = NEVER
     if is_bucket(rule.algorithm) and rule.count:
         bucket.prepare(rule)
     elif rule.segments:
@@ -90,6 +91,7 @@ cdef inline void __fastcall write_receipt(
     """The receipt must be blank. A leaky bucket refunds nothing, since later callers' delays allow for the hit."""
     if cost and rule.algorithm == TOKEN_BUCKET:
         receipt.alone, receipt.after = bucket.charged(rule, State(0, 0), now, cost), after
+        receipt.time = now
     elif cost and rule.algorithm == WINDOW:
         receipt.alone = after
 
@@ -97,8 +99,9 @@ cdef inline void __fastcall write_receipt(
 cdef inline void convert_receipt(const Rule* old, const Rule* new, Receipt* receipt) noexcept nogil:
     """Carry it across an update."""
     if not is_bucket(new.algorithm):
-        receipt.alone = window.converted(new, receipt.alone, new.since)
+        receipt.alone.time = min(receipt.alone.time, new.cut)
     elif old.count != new.count or old.period != new.period:
+        receipt.fastest = max(receipt.fastest, notes.speed(old.count, old.period))
         receipt.alone = bucket.converted(old.count, old.period, new, receipt.alone, new.since, ROUND_DOWN)
         receipt.after, receipt.refunded = State(0, 0), Tokens(0, 0)
 
@@ -126,7 +129,8 @@ cdef inline void __fastcall look(
         if slot:
             view.state = counter.freeze(slot)
             if unlikely(is_foreign(view)):
-                view.state = bucket.converted(counter.count_in(slot), rule.period, rule, view.state, now, ROUND_UP)
+                period = counter.period_in(rule, slot, region)
+                view.state = bucket.converted(counter.count_in(slot), period, rule, view.state, now, ROUND_UP)
         return
     if slot:
         view.log = log.read(slot, region)
@@ -136,15 +140,16 @@ cdef inline void __fastcall look(
 
 
 cdef inline bint __fastcall is_foreign(const View* view) noexcept nogil:
-    """Whether the slot is a bucket's, and was last written by a caller with another count."""
-    return is_bucket(view.rule.algorithm) and view.slot and counter.count_in(view.slot) != view.rule.count
+    return is_bucket(view.rule.algorithm) and view.slot and counter.is_foreign(view.rule, view.slot, view.region)
 
 
 cdef inline uint64_t __fastcall wait(const View* view, uint64_t cost, uint64_t max_delay) noexcept nogil:
     cdef State after
     if is_counter(view.rule.algorithm):
         return attempt(view.rule, view.state, view.now, cost, max_delay, &after)
-    return log.wait(view.rule, &view.log, view.now, cost)
+    cdef uint64_t longest = log.wait(view.rule, &view.log, view.now, cost)
+    # A place may be released at any time.
+    return SECOND if SECOND < longest < NEVER and view.rule.algorithm == PLACES else longest
 
 
 cdef inline uint64_t __fastcall used_in(const View* view) noexcept nogil:
@@ -159,13 +164,22 @@ cdef inline uint64_t __fastcall reset_after_in(const View* view) noexcept nogil:
 
 cdef inline bint __fastcall must_grow(const View* view, uint64_t cost) noexcept nogil:
     """Whether charging the cost exactly takes a new block."""
-    return cost and not is_counter(view.rule.algorithm) and not log.has_room(&view.log, view.new_entry, cost)
+    if is_counter(view.rule.algorithm):
+        return cost and lacks_notes(view)
+    return cost and not log.has_room(&view.log, view.new_entry, cost)
+
+
+cdef inline bint __fastcall lacks_notes(const View* view) noexcept nogil:
+    """A log can be charged with no new block, at its own expense, but such a bucket cannot."""
+    if not is_bucket(view.rule.algorithm) or not view.slot:
+        return False
+    return counter.needs_notes(view.rule, view.slot, view.region, view.now) and not counter.line_in(view.slot)
 
 
 cdef inline bint refund_must_grow(const View* view, const Receipt* receipt, uint64_t cost) noexcept nogil:
     if view.rule.algorithm != TOKEN_BUCKET or not view.slot or is_foreign(view):
         return False
-    return not counter.refunds_of(view.slot, view.region, view.now) and work_out(view, receipt, cost).needs_record
+    return not counter.notes_of(view.slot, view.region, view.now) and work_out(view, receipt, cost).needs_record
 
 
 cdef inline uint64_t grown_order(const View* view) noexcept nogil:
@@ -175,8 +189,7 @@ cdef inline uint64_t grown_order(const View* view) noexcept nogil:
 cdef inline void grow(View* view, uint64_t line) noexcept nogil:
     """Give the slot the block of `grown_order` at that line."""
     if is_counter(view.rule.algorithm):
-        (<Refunds*>block_at(view.region, line))[0] = Refunds(Tokens(0, 0), 0)
-        store(&view.slot.word, counter.with_line(view.slot.word, line))
+        counter.start_notes(view.rule, view.slot, view.region, line)
     else:
         log.move(&view.log, view.region, line, grown_order(view))
         store_pair(&view.slot.cell, log.cell_of(&view.log))
@@ -203,30 +216,34 @@ cdef inline void __fastcall charge(View* view, uint64_t cost, Receipt* receipt) 
         save_counter(view, window.charged(view.rule, view.state, view.now, cost))
     if receipt:
         write_receipt(receipt, view.rule, view.state, view.now, cost)
-        receipt.refunded = refunded(view.slot, view.region, view.now)
-
-
-cdef inline Tokens refunded(const Slot* slot, char* region, uint64_t now) noexcept nogil:
-    cdef const Refunds* recorded = counter.refunds_of(slot, region, now)
-    return recorded.total if recorded else Tokens(0, 0)
+        noted = counter.notes_of(view.slot, view.region, view.now)
+        if noted:
+            receipt.refunded, receipt.changes = noted.refunded, noted.changes
 
 
 cdef inline Refund work_out(const View* view, const Receipt* receipt, uint64_t cost) noexcept nogil:
-    return refunds.work_out(view.rule, view.state, refunded(view.slot, view.region, view.now), receipt, cost, view.now)
+    cdef const Notes* noted = counter.notes_of(view.slot, view.region, view.now)
+    return notes.work_out(view.rule, view.state, noted.refunded if noted else Tokens(0, 0), receipt, cost, view.now)
 
 
-cdef inline void refund(View* view, const Receipt* receipt, uint64_t cost) noexcept nogil:
-    """A bucket gives nothing back if another rate has used it since, or if the refund cannot be recorded."""
-    cdef Refund given
-    cdef Refunds* recorded
-    if not view.slot or is_foreign(view):
-        return
-    if view.rule.algorithm == TOKEN_BUCKET:
-        given, recorded = work_out(view, receipt, cost), counter.refunds_of(view.slot, view.region, view.now)
-        if given.needs_record and recorded:
-            refunds.record(view.rule, recorded, view.state, given.time)
-        if (given.time.time or given.time.amount) and (recorded or not given.needs_record):
+cdef inline void refund_bucket(View* view, const Receipt* receipt, uint64_t charged, uint64_t cost) noexcept nogil:
+    """It gives nothing back if the refund cannot be noted."""
+    cdef Notes* noted = counter.notes_of(view.slot, view.region, view.now)
+    if noted and noted.changes != receipt.changes:
+        cost = min(cost, notes.still_owed(view.rule, noted, receipt, charged, view.now))
+        counter.refund_across_rates(view.rule, view.slot, noted, view.region, cost, view.now)
+    elif not is_foreign(view):
+        given = work_out(view, receipt, cost)
+        if given.needs_record and noted:
+            notes.note_refund(view.rule, noted, view.state, given.time)
+        if (given.time.time or given.time.amount) and (noted or not given.needs_record):
             save_counter(view, bucket.minus(view.rule, view.state, given.time))
+
+
+cdef inline void refund(View* view, const Receipt* receipt, uint64_t charged, uint64_t cost) noexcept nogil:
+    """Give back `cost` of what a hit was charged."""
+    if view.rule.algorithm == TOKEN_BUCKET:
+        refund_bucket(view, receipt, charged, cost)
     elif receipt.alone.time <= view.now:
         return
     elif view.rule.algorithm == WINDOW:
@@ -259,7 +276,7 @@ cdef inline uint64_t __fastcall idle_at(uint64_t algorithm, const Slot* slot, ch
     if not is_bucket(algorithm):
         return state.time
     if unlikely(counter.line_in(slot)):
-        return max(bucket.idle_at(state), (<Refunds*>block_at(region, counter.line_in(slot))).matter_until)
+        return max(bucket.idle_at(state), (<Notes*>block_at(region, counter.line_in(slot))).matter_until)
     return bucket.idle_at(state)
 
 
@@ -307,7 +324,7 @@ cdef inline void copy_block(
     cdef Log moved
     if is_counter(algorithm):
         if order:
-            (<Refunds*>block_at(region, line))[0] = (<Refunds*>block_at(source, counter.line_in(slot)))[0]
+            (<Notes*>block_at(region, line))[0] = (<Notes*>block_at(source, counter.line_in(slot)))[0]
         slot.word = counter.with_line(slot.word, line)
     else:
         moved = log.read(slot, source)
@@ -319,19 +336,13 @@ cdef inline void copy_block(
 
 cdef inline void convert(const Rule* new, uint64_t old_period, Slot* slot, char* region) noexcept nogil:
     """Carry the slot across an update, as of the instant of that. It is safe to repeat."""
-    if not is_counter(new.algorithm):
+    if is_bucket(new.algorithm):
+        counter.convert_bucket(new, old_period, slot, region)
+    elif is_counter(new.algorithm):
+        state = counter.freeze(slot)
+        store_pair(&slot.cell, frozen(State(min(state.time, new.cut), state.amount)))
+    else:
         log.convert(new, slot, region)
-        return
-    cdef State state = counter.freeze(slot)
-    cdef uint64_t word = new.word, old_count = counter.count_in(slot)
-    if not is_bucket(new.algorithm):
-        store_pair(&slot.cell, frozen(window.converted(new, state, new.since)))
-    elif slot.word >> PERIOD_SHIFT != new.word >> PERIOD_SHIFT:
-        if old_count == new.count and old_period == new.period:
-            word = counter.with_line(word, counter.line_in(slot))
-        else:
-            state = bucket.converted(old_count, old_period, new, state, new.since, ROUND_UP)
-        journal.commit(region, slot, word, frozen(state), NULL, 0)
 
 
 cdef inline bint is_sound(uint64_t algorithm, const Slot* slot, uint64_t heap_start, uint64_t heap_top) noexcept nogil:

@@ -266,7 +266,7 @@ cdef inline void refund_newest(Log* log, uint64_t cost) noexcept nogil:
 cdef inline void convert(const Rule* new, Slot* slot, char* region) noexcept nogil:
     """Merge whatever would outlast a hit made at the update into one entry that does not. It is safe to repeat."""
     cdef Log log = read(slot, region)
-    cdef uint64_t index, word, until = expiry(new, new.since)
+    cdef uint64_t index, word, until = new.cut
     if log.expiry <= until:
         return
     log.entries = 0

@@ -31,7 +31,3 @@ cdef inline uint64_t reset_after(const Rule* rule, State state, uint64_t now) no
 cdef inline State refunded(State state, uint64_t end, uint64_t cost) noexcept nogil:
     """`end` is that of the window that the hit went to."""
     return State(state.time, saturating_sub(state.amount, cost)) if state.time == end else state
-
-
-cdef inline State converted(const Rule* new, State state, uint64_t now) noexcept nogil:
-    return State(min(state.time, expiry(new, now)), state.amount)

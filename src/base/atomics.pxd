@@ -19,6 +19,12 @@ cdef struct Pair:  # 16-byte aligned wherever it is shared
     uint64_t high
 
 
+cdef inline void __fastcall raise_to(uint64_t* at, uint64_t value) noexcept nogil:
+    cdef uint64_t seen = load(at)
+    while seen < value and not compare_and_swap(at, seen, value):
+        seen = load(at)
+
+
 cdef inline Pair __fastcall load_pair(const Pair* at) noexcept nogil:
     """A `low` that was read between two sightings of the same `high`."""
     cdef Pair seen

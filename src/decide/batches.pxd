@@ -1,12 +1,11 @@
 """Deciding many keys in a row, with the GIL released."""
 
 from libc.stdint cimport uint8_t, uint64_t
-from libc.string cimport memcpy
 
 from algorithms.rules cimport Slot
 from base cimport integers
 from base.arithmetic cimport NEVER
-from base.atomics cimport unlikely
+from base.atomics cimport raise_to, unlikely
 from base.integers cimport Integers
 from decide cimport fast_path, locked_path
 from decide.fast_path cimport Lookup
@@ -24,39 +23,47 @@ cdef enum:
 
 
 cdef struct Work:
-    const uint64_t* fingerprints  # or NULL, if the keys are `integers`
+    const uint64_t* fingerprints  # a row of one per name; or NULL, if the keys are `integers`
     Integers integers
     const uint64_t* costs  # a row of one per policy
     Py_ssize_t row_step  # 0 if all keys share a row
+    const uint64_t* times  # to advance the table's manual clock to; or NULL
     uint8_t* answers
 
 
 cdef inline Py_ssize_t run(
     Table* table, const Work* work, Py_ssize_t start, Py_ssize_t stop, Caller* caller
 ) noexcept nogil:
-    """Returns how far it got, which is short of `stop` only if it gave up on a lock."""
+    """Returns how far it got, which is short of `stop` only if the Caller says why."""
     # A swap waits for everything before it, so the hashing and the probing of a group each go first, and overlap.
-    cdef uint64_t fingerprints[GROUP]
+    cdef uint64_t hashed[GROUP]
     cdef Lookup lookups[GROUP]
+    cdef const uint64_t* fingerprints = hashed
     cdef const uint64_t* costs = work.costs + start * work.row_step
     cdef uint64_t reading
-    cdef Py_ssize_t offset, size
+    cdef Py_ssize_t offset, size, names = table.name_count
+    cdef bint lock_free = table.lock_free and table.key_count == 1
     cdef Request request
     cdef Verdict verdict
     while start < stop:
         size = min(stop - start, GROUP)
-        hash_group(table, work, start, size, fingerprints)
-        for offset in range(size if is_large(table, fingerprints[0]) else 0):
+        if work.fingerprints:
+            fingerprints = work.fingerprints + start * names
+        else:
+            hash_group(table, work, start, size, hashed)
+        for offset in range(size * names if is_large(table, fingerprints[0]) else 0):
             fetch(table, fingerprints[offset])
-        for offset in range(size if table.lock_free else 0):
+        for offset in range(size if lock_free else 0):
             lookups[offset] = fast_path.locate(table, fingerprints[offset])
-        reading = read_clock(table, False)
+        reading = 0 if work.times else read_clock(table, False)
         for offset in range(size):
-            request = Request(fingerprints[offset], costs, True, NEVER, reading)
-            if table.lock_free:
+            if work.times:
+                raise_to(<uint64_t*>table.clock, work.times[start + offset])
+            request = Request(fingerprints + offset * names, costs, True, NEVER, reading, 0)
+            if lock_free:
                 verdict = fast_path.decide_counter(table, lookups[offset], request, NULL)
             else:
-                verdict = fast_path.try_lock(table, request, NULL)
+                verdict = fast_path.decide(table, request, NULL)
             if unlikely(verdict == UNDECIDED):
                 verdict = locked_path.decide(table, request, NULL, caller)
                 if verdict == UNDECIDED:
@@ -73,9 +80,6 @@ cdef inline void __fastcall hash_group(
     cdef Integers keys = work.integers
     cdef const Secrets* secrets = table.secrets
     cdef Py_ssize_t offset
-    if work.fingerprints:
-        memcpy(fingerprints, work.fingerprints + start, size * sizeof(uint64_t))
-        return
     for offset in range(size):
         fingerprints[offset] = fingerprint.of_integer(secrets, integers.item(&keys, start + offset))
 

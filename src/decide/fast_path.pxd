@@ -11,9 +11,13 @@ from base.atomics cimport Pair, add_to, compare_and_swap_pair, load, load_pair, 
 from decide cimport locked_keys, locked_path
 from decide.locked_keys cimport LockedKeys
 from decide.outcomes cimport ALLOWED, REFUSED, UNDECIDED, Outcome, Request, Verdict
-from table cimport file_format, sweep
+from table cimport file_format, holds, sweep
 from table.file_format cimport GLOBAL_FINGERPRINT, MAX_POLICIES
 from table.shards cimport Shard, Table, find, is_current, prefetch_home, probe, read_clock, rules_of, shard_at
+
+
+cdef enum:
+    INLINED_POLICIES = 3
 
 
 cdef struct Lookup:
@@ -22,9 +26,19 @@ cdef struct Lookup:
 
 
 cdef inline Verdict __fastcall decide(Table* table, Request request, Outcome* outcome) noexcept nogil:
+    cdef uint64_t constant = GLOBAL_FINGERPRINT
+    if unlikely(table.key_count > 1):
+        if needs_own_keys(table):
+            return decide_keys(table, request, outcome)
+        request.fingerprints = &constant
     if table.lock_free:
-        return decide_counter(table, locate(table, request.fingerprint), request, outcome)
+        return decide_counter(table, locate(table, request.fingerprints[0]), request, outcome)
     return try_lock(table, request, outcome)
+
+
+cdef inline bint __fastcall needs_own_keys(const Table* table) noexcept nogil:
+    """If every policy is global, the caller's key matters only while it might be paused."""
+    return not table.all_global or holds.may_exist(table, load(&table.header.last_swept))
 
 
 cdef inline Verdict __fastcall decide_counter(
@@ -36,62 +50,80 @@ cdef inline Verdict __fastcall decide_counter(
 
 cdef inline Verdict __fastcall try_lock(Table* table, Request request, Outcome* outcome) noexcept nogil:
     """Each of these is compiled for its own number of policies."""
-    if outcome or table.policy_count > 2 or table.key_count > 1:
+    if outcome or table.policy_count > 2:
         return decide_one(table, request, outcome) if table.policy_count == 1 else decide_any(table, request, outcome)
     if table.policy_count == 1:
-        return allow_one(table, request.fingerprint, request.costs, request.reading)
-    return allow_two(table, request.fingerprint, request.costs, request.reading)
+        return allow_one(table, request.fingerprints, request.costs, request.reading)
+    return allow_two(table, request.fingerprints, request.costs, request.reading)
 
 
 cdef inline Verdict allow_one(
-    Table* table, uint64_t fingerprint, const uint64_t* costs, uint64_t reading
+    Table* table, const uint64_t* fingerprints, const uint64_t* costs, uint64_t reading
 ) noexcept nogil:
-    return allow_under_lock(table, fingerprint, costs, reading, 1)
+    return allow_under_lock(table, fingerprints, costs, reading, 1, 1)
 
 
 cdef inline Verdict allow_two(
-    Table* table, uint64_t fingerprint, const uint64_t* costs, uint64_t reading
+    Table* table, const uint64_t* fingerprints, const uint64_t* costs, uint64_t reading
 ) noexcept nogil:
-    return allow_under_lock(table, fingerprint, costs, reading, 2)
+    return allow_under_lock(table, fingerprints, costs, reading, 2, 1)
+
+
+cdef inline Verdict decide_keys(Table* table, Request request, Outcome* outcome) noexcept nogil:
+    cdef LockedKeys locked
+    if not outcome and table.key_count == table.policy_count == 2:
+        return allow_under_lock(table, request.fingerprints, request.costs, request.reading, 2, 2)
+    if not outcome and table.key_count == table.policy_count == INLINED_POLICIES:
+        return allow_under_lock(table, request.fingerprints, request.costs, request.reading, 3, 3)
+    if not locked_keys.enter(table, &locked, request.fingerprints, request.reading, NULL, table.key_count):
+        return UNDECIDED
+    return judge_any(table, &locked, &request, outcome, table.key_count)
 
 
 cdef inline Verdict __fastcall allow_under_lock(
-    Table* table, uint64_t fingerprint, const uint64_t* costs, uint64_t reading, uint64_t policies
+    Table* table, const uint64_t* fingerprints, const uint64_t* costs, uint64_t reading, uint64_t policies,
+    uint64_t keys,
 ) noexcept nogil:
     cdef LockedKeys locked, copy
-    cdef Slot* slots[2]
-    cdef uint64_t expiries[2]
-    cdef uint64_t policy
+    cdef Slot* slots[INLINED_POLICIES]
+    cdef char* regions[INLINED_POLICIES]
+    cdef uint64_t expiries[INLINED_POLICIES]
+    cdef uint64_t policy, key
     cdef Request request
-    if unlikely(not locked_keys.enter(table, &locked, fingerprint, reading, NULL, 1)):
+    if unlikely(not locked_keys.enter(table, &locked, fingerprints, reading, NULL, keys)):
         return UNDECIDED
     for policy in range(policies):
-        slots[policy] = find(&locked.shards[0], locked.keys[0], &locked.rules[policy])
+        key = locked_keys.key_of(&locked.rules[policy], keys)
+        slots[policy] = find(&locked.shards[key], locked.keys[key], &locked.rules[policy])
+        regions[policy] = <char*>locked.shards[key].region
         expiries[policy] = dispatch.plain_expiry(&locked.rules[policy], slots[policy], locked.now, costs[policy])
-        if not expiries[policy]:
+        if not expiries[policy] or holds.may_exist(table, locked.now):
             # The copy is what goes to memory, so that `locked` can stay in registers.
-            copy.shards[0], copy.keys[0] = locked.shards[0], locked.keys[0]
+            for key in range(keys):
+                copy.shards[key], copy.keys[key] = locked.shards[key], locked.keys[key]
             copy.rules, copy.version, copy.now = locked.rules, locked.version, locked.now
-            request = Request(fingerprint, costs, True, NEVER, reading)
-            return judge_one(table, &copy, &request, NULL) if policies == 1 else judge_any(table, &copy, &request, NULL)
+            request = Request(NULL, costs, True, NEVER, reading, 0)
+            if policies == 1:
+                return judge_one(table, &copy, &request, NULL)
+            return judge_any(table, &copy, &request, NULL, keys)
     for policy in range(policies):
-        dispatch.append(slots[policy], <char*>locked.shards[0].region, expiries[policy])
-    locked_keys.leave(table, &locked, NULL, 1)
+        dispatch.append(slots[policy], regions[policy], expiries[policy])
+    locked_keys.leave(table, &locked, NULL, keys)
     return ALLOWED
 
 
 cdef inline Verdict decide_one(Table* table, Request request, Outcome* outcome) noexcept nogil:
     cdef LockedKeys locked
-    if not locked_keys.enter(table, &locked, request.fingerprint, request.reading, NULL, 1):
+    if not locked_keys.enter(table, &locked, request.fingerprints, request.reading, NULL, 1):
         return UNDECIDED
     return judge_one(table, &locked, &request, outcome)
 
 
 cdef inline Verdict decide_any(Table* table, Request request, Outcome* outcome) noexcept nogil:
     cdef LockedKeys locked
-    if not locked_keys.enter(table, &locked, request.fingerprint, request.reading, NULL, table.key_count):
+    if not locked_keys.enter(table, &locked, request.fingerprints, request.reading, NULL, 1):
         return UNDECIDED
-    return judge_any(table, &locked, &request, outcome)
+    return judge_any(table, &locked, &request, outcome, 1)
 
 
 cdef inline Verdict judge_one(
@@ -102,15 +134,13 @@ cdef inline Verdict judge_one(
 
 
 cdef inline Verdict judge_any(
-    Table* table, LockedKeys* locked, const Request* request, Outcome* outcome
+    Table* table, LockedKeys* locked, const Request* request, Outcome* outcome, uint64_t keys
 ) noexcept nogil:
     cdef View views[MAX_POLICIES]
-    return locked_path.judge(table, locked, request, outcome, views, NULL, table.policy_count, table.key_count)
+    return locked_path.judge(table, locked, request, outcome, views, NULL, table.policy_count, keys)
 
 
 cdef inline Lookup __fastcall locate(const Table* table, uint64_t fingerprint) noexcept nogil:
-    if unlikely(table.all_global):
-        fingerprint = GLOBAL_FINGERPRINT
     cdef Shard shard = shard_at(table, file_format.shard_index(fingerprint, table.shape.shards))
     cdef uint64_t key = file_format.stored_key(fingerprint, table.shape.shards)
     prefetch_home(&shard, key)
@@ -129,6 +159,7 @@ cdef inline Verdict __fastcall lock_free(Table* table, Lookup lookup, Request re
     cdef uint64_t known = load(&table.known)
     cdef const Rule* rule = rules_of(table, known)
     cdef uint64_t live = live_bits(rule, lookup.generation) << AMOUNT_BITS, cost = request.costs[0], wait
+    cdef uint64_t ends = load(&rule.ends)  # It only grows, so the window that `attempt` opens ends no sooner.
     cdef Pair seen = load_pair(&slot.cell)
     cdef uint64_t now = request.reading or read_clock(table, False)
     cdef bint fenced = False, is_ours
@@ -140,7 +171,7 @@ cdef inline Verdict __fastcall lock_free(Table* table, Lookup lookup, Request re
             outcome.policy, outcome.wait, outcome.version = 0, wait, known >> 1
             outcome.delay = 0 if wait else dispatch.delay(rule, unpack(seen), now)
             dispatch.write_receipt(&outcome.receipts[0], rule, after, now, cost)
-        is_ours = seen.high & ~MAX_AMOUNT == live and load(&slot.word) == rule.word and now >= rule.since
+        is_ours = seen.high & ~MAX_AMOUNT == live and load(&slot.word) == rule.word and rule.since <= now < ends
         is_ours &= <uint8_t>load(&slot.fingerprint) == rule.id
         # Only now, after the clock and the rule were read, does the version show that they belong with the state.
         order_loads()

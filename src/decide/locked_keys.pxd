@@ -1,4 +1,4 @@
-"""A key's slots under their shard's lock, beside those of any per_key=False policies, whose key is constant.
+"""A request's slots, under the locks of its keys' shards. A per_key=False policy has a constant key, which is last.
 
 A function that takes `policies` or `keys` is inlined, so that a caller which gives a constant gets no loop. One that
 takes a `caller` may be given NULL, and then fails where it would have to wait, convert or rebuild.
@@ -9,47 +9,43 @@ from libc.stdint cimport uint64_t
 from algorithms cimport counter, dispatch
 from algorithms.dispatch cimport View
 from algorithms.rules cimport Receipt, Rule, Slot, block_bytes
-from base.atomics cimport Pair, add_to, load, order_loads, store, unlikely
-from table cimport file_format, locks, rebuild, sweep, update
-from table.file_format cimport GLOBAL_FINGERPRINT, Region
+from base.arithmetic cimport NEVER
+from base.atomics cimport add_to, load, order_loads, unlikely
+from table cimport file_format, holds, locks, rebuild, sweep, update
+from table.file_format cimport GLOBAL_FINGERPRINT, MAX_POLICIES, Region
+from table.holds cimport CLAIM, PAUSE
 from table.locks cimport Caller
 from table.rebuild cimport DONE, FAILED, FULL, Status
 from table.shards cimport (
-    Shard, Table, algorithm_of, find, is_current, lock_of, prefetch_home, probe, read_clock, rules_of, shard_at,
+    Shard, Table, algorithm_of, find, insert_slot, is_current, lock_of, prefetch_home, read_clock, rules_of, shard_at,
     take_block,
 )
 from table.sizing cimport Need, Sieve
 
 
-cdef enum:
-    MAX_KEYS = 2
-
-
 cdef struct LockedKeys:
-    Shard shards[MAX_KEYS]  # of the caller's key, and then of the constant one; they may be the same shard
-    uint64_t keys[MAX_KEYS]  # as they are stored
+    Shard shards[MAX_POLICIES]  # by key; several may be the same shard
+    uint64_t keys[MAX_POLICIES]  # as they are stored
     const Rule* rules
     uint64_t version
     uint64_t now
 
 
 cdef inline uint64_t __fastcall key_of(const Rule* rule, uint64_t keys) noexcept nogil:
-    return rule.is_global if keys > 1 else 0
+    return rule.key if keys > 1 else 0
 
 
 cdef inline bint __fastcall enter(
-    Table* table, LockedKeys* locked, uint64_t fingerprint, uint64_t reading, Caller* caller, uint64_t keys
+    Table* table, LockedKeys* locked, const uint64_t* fingerprints, uint64_t reading, Caller* caller, uint64_t keys
 ) noexcept nogil:
     """`reading` is a batch's recent time, or 0."""
-    cdef uint64_t key, known
+    cdef uint64_t key, fingerprint, known
     cdef Region* region
     for key in range(keys):
-        if key or unlikely(table.all_global):
-            fingerprint = GLOBAL_FINGERPRINT
-        locked.shards[key].index = file_format.shard_index(fingerprint, table.shape.shards)
+        fingerprint = GLOBAL_FINGERPRINT if key and key == table.name_count else fingerprints[key]
+        locked.shards[key] = shard_at(table, file_format.shard_index(fingerprint, table.shape.shards))
         locked.keys[key] = file_format.stored_key(fingerprint, table.shape.shards)
-    locked.shards[0] = shard_at(table, locked.shards[0].index)
-    prefetch_home(&locked.shards[0], locked.keys[0])
+        prefetch_home(&locked.shards[key], locked.keys[key])
     while True:
         if caller and not update.refresh(table, caller):
             return False
@@ -64,7 +60,7 @@ cdef inline bint __fastcall enter(
         order_loads()
         if not unlikely(not is_current(table, known)):
             break
-        unlock(table, locked, keys)
+        unlock(table, locked, keys, NEVER)
         if not caller:
             return False
     locked.rules, locked.version = rules_of(table, known), known >> 1
@@ -73,8 +69,8 @@ cdef inline bint __fastcall enter(
         region = locked.shards[key].region
         if caller:
             update.catch_up(table, &locked.shards[key], locked.version)
-        elif unlikely(not region or region.version != locked.version):
-            unlock(table, locked, keys)
+        elif unlikely(region.version != locked.version if region else keys == 1):
+            unlock(table, locked, keys, NEVER)
             return False
         if region and not unlikely(table.clock != NULL):
             locked.now = max(locked.now, region.latest)
@@ -91,41 +87,89 @@ cdef inline void freeze_counters(const Table* table, const Rule* rules, uint64_t
             dispatch.freeze(algorithm_of(table, slot), slot)
 
 
-cdef inline void __fastcall keep_time(const Table* table, const LockedKeys* locked, uint64_t keys) noexcept nogil:
+cdef inline void __fastcall keep_time(const Table* table, const View* view) noexcept nogil:
     """Before a log is written. What has expired by now may be dropped from it with no later hit to show that."""
-    cdef uint64_t key
-    for key in range(keys if not table.clock else 0):
-        if locked.shards[key].region:
-            locked.shards[key].region.latest = locked.now
+    if not table.clock and not dispatch.is_counter(view.rule.algorithm) and view.region:
+        (<Region*>view.region).latest = view.now
 
 
 cdef inline bint __fastcall lock(Table* table, const LockedKeys* locked, Caller* caller, uint64_t keys) noexcept nogil:
     """Shards are locked in the order of their indices, after the update lock and before the arena's."""
-    cdef uint64_t first = min(locked.shards[0].index, locked.shards[keys - 1].index)
-    cdef uint64_t last = max(locked.shards[0].index, locked.shards[keys - 1].index)
-    if not lock_one(table, first, caller):
-        return False
-    if last != first and not lock_one(table, last, caller):
-        locks.release(lock_of(table, first))
-        return False
+    if keys == 1:
+        return lock_one(table, locked.shards[0].index, caller)
+    cdef uint64_t index = lowest_shard(locked, keys, 0)
+    while index != NEVER:
+        if not lock_one(table, index, caller):
+            unlock(table, locked, keys, index)
+            return False
+        index = lowest_shard(locked, keys, index + 1)
     return True
+
+
+cdef inline uint64_t __fastcall lowest_shard(const LockedKeys* locked, uint64_t keys, uint64_t start) noexcept nogil:
+    """From that index on, or NEVER."""
+    cdef uint64_t key, lowest = NEVER
+    for key in range(keys):
+        lowest = min(lowest, locked.shards[key].index if locked.shards[key].index >= start else NEVER)
+    return lowest
 
 
 cdef inline bint __fastcall lock_one(Table* table, uint64_t index, Caller* caller) noexcept nogil:
     return locks.lock_shard(table, index, caller) if caller else locks.acquire_if_free(table, lock_of(table, index))
 
 
-cdef inline void __fastcall unlock(Table* table, const LockedKeys* locked, uint64_t keys) noexcept nogil:
-    locks.release(lock_of(table, locked.shards[0].index))
-    if locked.shards[keys - 1].index != locked.shards[0].index:
-        locks.release(lock_of(table, locked.shards[keys - 1].index))
+cdef inline void __fastcall unlock(
+    Table* table, const LockedKeys* locked, uint64_t keys, uint64_t below
+) noexcept nogil:
+    cdef uint64_t key, other
+    cdef bint is_held
+    for key in range(keys):
+        is_held = locked.shards[key].index < below
+        for other in range(key):
+            is_held &= locked.shards[other].index != locked.shards[key].index
+        if is_held:
+            locks.release(lock_of(table, locked.shards[key].index))
 
 
 cdef inline void __fastcall leave(Table* table, const LockedKeys* locked, View* views, uint64_t keys) noexcept nogil:
     if views and table.lock_free and views[0].slot:
-        counter.thaw(views[0].rule, views[0].slot, locked.shards[0].generation)
-    unlock(table, locked, keys)
+        if not holds.may_exist(table, locked.now) or not is_held(table, locked, views[0].rule, keys):
+            counter.thaw(views[0].rule, views[0].slot, locked.shards[key_of(views[0].rule, keys)].generation)
+    unlock(table, locked, keys, NEVER)
     sweep.if_due(table, locked.now)
+
+
+cdef inline uint64_t __fastcall paused_for(
+    const Table* table, const LockedKeys* locked, const Rule* rule, uint64_t keys
+) noexcept nogil:
+    """A pause falls on the policies of its key, or on all if every one is global."""
+    cdef uint64_t key = 0 if rule.is_global else key_of(rule, keys)
+    if rule.is_global and not table.all_global:
+        return 0
+    return holds.left(&locked.shards[key], locked.keys[key], rule.scope, PAUSE, NEVER, locked.now)
+
+
+cdef inline uint64_t claimed_for(
+    const LockedKeys* locked, const Rule* rule, uint64_t rank, uint64_t keys
+) noexcept nogil:
+    cdef uint64_t key = key_of(rule, keys)
+    return holds.left(&locked.shards[key], locked.keys[key], rule.scope, CLAIM, rank, locked.now)
+
+
+cdef inline bint is_held(const Table* table, const LockedKeys* locked, const Rule* rule, uint64_t keys) noexcept nogil:
+    return paused_for(table, locked, rule, keys) or claimed_for(locked, rule, NEVER, keys)
+
+
+cdef inline bint __fastcall is_past_calendar(
+    const LockedKeys* locked, uint64_t policies, Caller* caller
+) noexcept nogil:
+    cdef uint64_t policy
+    for policy in range(policies):
+        if unlikely(locked.now >= load(&locked.rules[policy].ends)):
+            if caller:
+                caller.needs_calendar = True
+            return True
+    return False
 
 
 cdef inline void __fastcall look(
@@ -158,22 +202,19 @@ cdef inline void __fastcall insert(
     const LockedKeys* locked, View* views, uint64_t key, uint64_t policies, uint64_t keys
 ) noexcept nogil:
     cdef uint64_t policy
-    cdef const Shard* shard = &locked.shards[key]
-    cdef Slot* slot
+    cdef const Rule* rule
     for policy in range(policies):
-        if key_of(views[policy].rule, keys) == key and not views[policy].slot and views[policy].rule.count:
-            shard.region.slots += 1
-            slot = views[policy].slot = probe(shard, locked.keys[key], 0)
-            slot.word, slot.cell = views[policy].rule.word, Pair(0, 0)
-            store(&slot.fingerprint, locked.keys[key] | views[policy].rule.id)
+        rule = views[policy].rule
+        if key_of(rule, keys) == key and not views[policy].slot and rule.count:
+            views[policy].slot = insert_slot(&locked.shards[key], locked.keys[key] | rule.id, rule.word)
 
 
 cdef inline Status reserve_slots(
     Table* table, LockedKeys* locked, View* views, const uint64_t* costs, bint take, Caller* caller
 ) noexcept nogil:
-    """FULL means that a new key has no place. A global budget gets its slots first, so that it counts such a key."""
+    """FULL means that a new key has no place. The others still get theirs, since `when_full` may admit it."""
     cdef uint64_t key, keys = table.key_count
-    cdef Status status = DONE
+    cdef Status status, worst = DONE
     cdef Shard* shard
     cdef Need more
     for key in reversed(range(keys)):
@@ -181,23 +222,29 @@ cdef inline Status reserve_slots(
         if not more.slots or not (take or shard.region):
             continue
         status = make_room(table, locked, views, key, more, caller)
-        if status == FULL and key and shard.region and shard.region.slots + more.slots < shard.capacity:
-            status = DONE  # No flood of keys may keep a global budget out, so it can overfill a shard a little.
-        if status != DONE:
-            break
-        if take:
+        if status == FULL and key == table.name_count and shard.region:
+            # No flood of keys may keep a global budget out, so it can overfill a shard a little.
+            status = DONE if shard.region.slots + more.slots < shard.capacity else FULL
+        if status == FAILED:
+            return FAILED
+        if status == FULL:
+            worst = FULL
+        elif take:
             insert(locked, views, key, table.policy_count, keys)
-    if status == FULL and take:
+    if worst == FULL and take:
         add_to(&table.header.overflowed, 1)
         caller.overflowed = True
-    return status
+    return worst
 
 
 cdef inline Status reserve_blocks(
     Table* table, LockedKeys* locked, View* views, const uint64_t* costs, const Receipt* receipts,
     const uint64_t* refunds, Caller* caller,
 ) noexcept nogil:
-    """Get the blocks that these charges, and any refunds, take. One that finds no room errs against the key."""
+    """Get the blocks that these charges, and any refunds, take. One that finds no room errs against the key.
+
+    FULL means that a bucket cannot be charged, for want of notes.
+    """
     cdef uint64_t policy, key
     cdef Status status
     cdef View* view
@@ -212,11 +259,15 @@ cdef inline Status reserve_blocks(
             continue
         if rebuild.has_room(table, &locked.shards[key], Need(0, block_bytes(dispatch.grown_order(view)))):
             dispatch.grow(view, take_block(locked.shards[key].region, dispatch.grown_order(view)))
+    status = DONE
     for policy in range(table.policy_count):  # A rebuild for one policy may have trimmed another's block again.
         if needs_block(&views[policy], policy, costs, receipts, refunds):
             add_to(&table.header.overflowed, 1)
-            caller.coarsened = True
-    return DONE
+            if costs[policy] and dispatch.lacks_notes(&views[policy]):
+                status, caller.overflowed = FULL, True
+            else:
+                caller.coarsened = True
+    return status
 
 
 cdef inline bint needs_block(

@@ -15,14 +15,16 @@ cdef enum Reason:  # what decided; Decision.reason has their names
     POLICY
     STORE_FULL
     STORE_ERROR
+    PAUSED
 
 
 cdef struct Request:
-    uint64_t fingerprint
+    const uint64_t* fingerprints  # one per name
     const uint64_t* costs  # one per policy
     bint consume
     uint64_t max_delay  # a leaky bucket that would hold the caller longer refuses
     uint64_t reading  # a batch's recent time, or 0
+    uint64_t rank  # A claim of a lower rank refuses it; 0 if it is not a waiter's.
 
 
 cdef struct Outcome:  # of the one policy that a Decision describes

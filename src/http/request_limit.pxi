@@ -3,7 +3,6 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from base cimport uptime
-from base.arithmetic cimport NEVER
 from base.atomics cimport load
 
 from types import CoroutineType
@@ -41,9 +40,9 @@ cdef class RequestLimitBase:
         cdef uint64_t now = uptime.read(True) + EPOCH if backend.clock is None else load(&backend.clock.ns)
         cdef Decision decision
         try:
-            decision = route(backend, key, cost, True, NEVER, NEVER if self._blocking else 0)
+            decision = (<LimiterBase>limiter).observed_hit(key, cost, self._blocking)
             if decision is None:
-                decision = await self.hit_async(backend, key, cost)
+                decision = await self.hit_async(limiter, key, cost)
         except self.store_error as error:
             return self.fail(limiter, error)
         cdef RequestHit hit = RequestHit.__new__(RequestHit)

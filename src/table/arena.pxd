@@ -26,7 +26,7 @@ cdef enum:
 
 
 cdef inline char* slab_start(const Table* table, uint64_t slab) noexcept nogil:
-    return <char*>table.file + file_format.slab_offset(&table.shape, slab) if table.file else table.slabs[slab]
+    return <char*>table.file + file_format.slab_offset(&table.shape, slab) if table.file else table.memory.slabs[slab]
 
 
 cdef inline bint allocate(Table* table, Shard* fresh, int* error) noexcept nogil:
@@ -100,14 +100,14 @@ cdef inline bint suits(const Table* table, uint64_t slab, uint64_t size_class) n
 
 
 cdef inline bint map_slab(Table* table, uint64_t slab) noexcept nogil:
-    if not table.slabs:
-        table.slabs = <char**>calloc(table.shape.shards + 1, sizeof(char*))
-    if table.slabs and not table.slabs[slab]:
+    if not table.memory.slabs:
+        table.memory.slabs = <char**>calloc(table.shape.shards + 1, sizeof(char*))
+    if table.memory.slabs and not table.memory.slabs[slab]:
         if table.shape.share < MIN_MAPPED:
-            table.slabs[slab] = take_loose(table, table.shape.share)
+            table.memory.slabs[slab] = take_loose(table, table.shape.share)
         else:
-            table.slabs[slab] = <char*>system.map(table.shape.share)
-    return table.slabs and table.slabs[slab]
+            table.memory.slabs[slab] = <char*>system.map(table.shape.share)
+    return table.memory.slabs and table.memory.slabs[slab]
 
 
 cdef inline char* loose_start(Loose* loose) noexcept nogil:
@@ -115,15 +115,15 @@ cdef inline char* loose_start(Loose* loose) noexcept nogil:
 
 
 cdef inline char* take_loose(Table* table, uint64_t size) noexcept nogil:
-    cdef Loose* loose = table.loose
+    cdef Loose* loose = table.memory.loose
     while loose and (loose.taken or loose.size != size):
         loose = loose.next
     if not loose:
         loose = <Loose*>malloc(sizeof(Loose) + CACHE_LINE + size)
         if not loose:
             return NULL
-        loose[0] = Loose(table.loose, size, False)
-        store(<uint64_t*>&table.loose, <uintptr_t>loose)
+        loose[0] = Loose(table.memory.loose, size, False)
+        store(<uint64_t*>&table.memory.loose, <uintptr_t>loose)
     loose.taken = True
     return loose_start(loose)
 
@@ -134,8 +134,8 @@ cdef inline bint back(Table* table, char* start, uint64_t size, int* error) noex
         return True
     cdef uint64_t offset = start - <char*>table.file
     cdef uint64_t end = round_up(offset + size, system.page_size())
-    cdef int failure = owners.restore(&table.handle)
-    failure = failure or files.reserve(table.handle.descriptor, offset, offset + size, end)
+    cdef int failure = owners.restore(&table.memory.handle)
+    failure = failure or files.reserve(table.memory.handle.descriptor, offset, offset + size, end)
     if failure:
         error[0] = 0 if files.is_out_of_space(failure) else failure
         return False
@@ -150,19 +150,19 @@ cdef inline void prefault(Table* table, uint64_t size_class) noexcept nogil:
     cdef int error = 0
     if not place(table, &next):
         return
-    cdef uint64_t done = table.prefault_at - <uintptr_t>next.region
+    cdef uint64_t done = table.memory.prefault_at - <uintptr_t>next.region
     if done > size:
         done = 0
     cdef uint64_t more = min(size - done, <uint64_t>PREFAULT_BYTES)
     if more and back(table, <char*>next.region + done, more, &error):
         memset(<char*>next.region + done, 0, more)
-        table.prefault_at = <uintptr_t>next.region + done + more
+        table.memory.prefault_at = <uintptr_t>next.region + done + more
 
 
 cdef inline void release(Table* table, const Shard* old) noexcept nogil:
     """Note that a region is no longer published. If its slab is now empty, keep that warm or give its pages back."""
     cdef uint64_t index
-    cdef Loose* loose = table.loose
+    cdef Loose* loose = table.memory.loose
     if old.slab == NO_SLAB:
         while loose_start(loose) != <char*>old.region:
             loose = loose.next
@@ -203,10 +203,10 @@ cdef inline void close(Table* table) noexcept nogil:
     """For private memory."""
     cdef uint64_t slab
     cdef Loose* loose
-    for slab in range(table.shape.shards + 1 if table.slabs and table.shape.share >= MIN_MAPPED else 0):
-        if table.slabs[slab]:
-            system.unmap(table.slabs[slab], table.shape.share)
-    free(table.slabs)
-    while table.loose:
-        loose, table.loose = table.loose, table.loose.next
+    for slab in range(table.shape.shards + 1 if table.memory.slabs and table.shape.share >= MIN_MAPPED else 0):
+        if table.memory.slabs[slab]:
+            system.unmap(table.memory.slabs[slab], table.shape.share)
+    free(table.memory.slabs)
+    while table.memory.loose:
+        loose, table.memory.loose = table.memory.loose, table.memory.loose.next
         free(loose)

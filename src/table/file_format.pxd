@@ -20,7 +20,8 @@ cdef extern from *:
 cdef enum:
     FORMAT = 2
     MAX_POLICIES = 64  # in a limiter
-    MAX_RECORDS = 255  # in a file; a policy's id is the number of its record, from 1
+    TOPICS = 28  # In a file, a shard's lock is followed by this many counters of 16 bits; see topics.pxd.
+    MAX_RECORDS = 255  # in a file; a policy's id is the number of its record, from 1, and a hold has 0
     MAX_SHARES = 4096
     USUAL_SHARES = 64
     USUAL_SHARE = 4 << 20  # bytes; a rebuild copies at most one share, which bounds the longest call
@@ -53,7 +54,8 @@ cdef struct Header:  # followed by the shards' views, their locks, and the polic
     uint64_t version  # grows with each update, and when records are reclaimed
     uint64_t sweep_at
     uint64_t has_lock_free_readers
-    uint64_t padding[5]
+    uint64_t held_until  # No pause or claim outlasts this.
+    uint64_t padding[4]
     # Written by rebuilds and updates
     uint64_t update_lock
     uint64_t arena_lock
@@ -71,11 +73,13 @@ cdef struct Numbers:  # of a policy, from one update to the next
     uint64_t since  # when they began; NEVER until that has been read, which is after they are published
     uint64_t count
     uint64_t period
-    uint64_t limit
-    uint64_t ordinal  # among a limiter's policies that are alike in all else
+    uint64_t limit  # A calendar's is its count, so it keeps its rule's `cut` here.
+    uint16_t ordinal  # among a limiter's policies that are alike in all else
+    uint16_t is_calendar
+    uint32_t scope  # a digest of its key's name, or 0
 
 
-cdef struct Record:  # what a policy is known by: this, with its period and ordinal
+cdef struct Record:  # what a policy is known by: this, with its period, scope and ordinal
     uint64_t serial  # 0 if the record is free
     uint8_t algorithm
     uint8_t mixed  # whether a limiter was built with other numbers than the latest update's

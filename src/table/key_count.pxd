@@ -32,7 +32,7 @@ cdef inline bint is_first_in_use(const Table* table, const Rule* rules, const Sh
         return False
     for earlier in range(policy):
         other = find(shard, slot.fingerprint >> 8 << 8, &rules[earlier])
-        if other and in_use(&rules[earlier], shard, other):
+        if other and rules[earlier].key == rules[policy].key and in_use(&rules[earlier], shard, other):
             return False
     return True
 

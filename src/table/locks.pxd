@@ -29,6 +29,7 @@ cdef struct Caller:
     bint overflowed  # a table with no room for a new key
     bint coarsened  # one with no room for a block
     bint out_of_records
+    bint needs_calendar  # a time past the last boundary that Python has named
     bint stalled  # a lock whose holder is stopped or hung
     int error  # an errno that concerns this process alone
 
@@ -49,7 +50,7 @@ cdef enum:
 
 
 cdef inline Caller new_caller(uint64_t block_ns, bint has_gil) noexcept nogil:
-    return Caller(block_ns, has_gil, NULL, False, False, False, False, 0)
+    return Caller(block_ns, has_gil, NULL, False, False, False, False, False, 0)
 
 
 cdef inline uint64_t handed_over() noexcept nogil:
@@ -59,18 +60,18 @@ cdef inline uint64_t handed_over() noexcept nogil:
 
 cdef inline uint64_t __fastcall identity(Table* table) noexcept nogil:
     """0 if this process cannot show other processes that it lives."""
-    if unlikely(load(&table.enrolled) != system.forks + 1) and enrol(table) != 0:
+    if unlikely(load(&table.memory.enrolled) != system.forks + 1) and enrol(table) != 0:
         return 0
-    return load(&table.owner)
+    return load(&table.memory.owner)
 
 
 cdef inline int enrol(Table* table) noexcept nogil:
     """Returns 0 or an errno."""
-    cdef int error = owners.enrol(&table.handle) if table.file else 0
-    if error and not table.handle.pin:
+    cdef int error = owners.enrol(&table.memory.handle) if table.file else 0
+    if error and not table.memory.handle.pin:
         return error
-    store(&table.owner, table.handle.owner if table.file else (system.forks + 1) << MARK_BITS)
-    store(&table.enrolled, system.forks + 1)
+    store(&table.memory.owner, table.memory.handle.owner if table.file else (system.forks + 1) << MARK_BITS)
+    store(&table.memory.enrolled, system.forks + 1)
     return 0
 
 
@@ -79,7 +80,8 @@ cdef inline bint try_acquire(Table* table, uint64_t* lock) noexcept nogil:
     cdef uint64_t word = load(lock), me = identity(table)
     if not me or word >> MARK_BITS == me >> MARK_BITS:
         return False
-    if word and table.file and (owners.restore(&table.handle) != 0 or not owners.is_gone(&table.handle, word)):
+    file = &table.memory.handle
+    if word and table.file and (owners.restore(file) != 0 or not owners.is_gone(file, word)):
         return False
     return compare_and_swap(lock, word, me)
 
@@ -133,7 +135,7 @@ cdef inline bint contend(Table* table, uint64_t* lock, Caller* caller) noexcept 
         if waited >= STARVING_NS and ask_for_handover(lock) and spin(table, lock, handed_over()):
             return True
         if table.file and count_age(table, lock) >= STALLED_AGE:
-            caller.stalled, caller.error = True, owners.restore(&table.handle)
+            caller.stalled, caller.error = True, owners.restore(&table.memory.handle)
             return False
         if waited >= caller.block_ns:
             return False
@@ -148,7 +150,7 @@ cdef inline bint spin(Table* table, uint64_t* lock, uint64_t awaited) noexcept n
     cdef int _
     for _ in range(SPINS):
         relax()
-        if load(lock) == awaited and compare_and_swap(lock, awaited, load(&table.owner)):
+        if load(lock) == awaited and compare_and_swap(lock, awaited, load(&table.memory.owner)):
             return True
     return False
 

@@ -17,7 +17,7 @@ from table.shards cimport Shard, Table, algorithm_of, probe, publish, size_of, s
 from table.sizing cimport ANY_CLASS, Need, Plan, Sieve, Survey
 
 
-cdef enum Status:
+cdef enum Status:  # from best to worst
     DONE
     FULL
     FAILED  # The Caller says why.

@@ -8,8 +8,9 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
 from algorithms cimport dispatch
-from algorithms.rules cimport Rule
+from algorithms.rules cimport Rule, expiry_after
 from base cimport system
+from base.arithmetic cimport NEVER
 from base.atomics cimport load, store
 from hashing cimport fingerprint
 from table.file_format cimport MAX_RECORDS, Numbers, Record
@@ -31,22 +32,44 @@ cdef inline uint64_t ordinal_of(const Rule* rules, uint64_t policy) noexcept nog
             rules[other].algorithm == rules[policy].algorithm
             and rules[other].segments == rules[policy].segments
             and rules[other].is_global == rules[policy].is_global
-            and (rules[other].count == 0) == (rules[policy].count == 0)
-            and rules[other].period == rules[policy].period
+            and rules[other].scope == rules[policy].scope
+            and rules[other].record_period == rules[policy].record_period
         )
     return ordinal
 
 
 cdef inline bint is_like(const Record* record, const Rule* rule) noexcept nogil:
     cdef bint same_kind = record.algorithm == rule.algorithm and record.segments == rule.segments
-    return record.serial and same_kind and record.is_global == rule.is_global and record.is_closed == (not rule.count)
+    return record.serial and same_kind and record.is_global == rule.is_global and record.is_closed == is_closed(rule)
+
+
+cdef inline bint is_closed(const Rule* rule) noexcept nogil:
+    return not rule.count and not rule.is_own
+
+
+cdef inline Numbers numbers_of(const Rule* rule, uint64_t ordinal) noexcept nogil:
+    cdef uint64_t limit = rule.cut if rule.is_calendar else rule.limit
+    return Numbers(0, 0, 0, rule.count, rule.record_period, limit, ordinal, rule.is_calendar, rule.scope)
+
+
+cdef inline uint64_t limit_in(const Numbers* numbers) noexcept nogil:
+    return numbers.count if numbers.is_calendar else numbers.limit
+
+
+cdef inline bint has_numbers(const Rule* rule, const Numbers* numbers) noexcept nogil:
+    cdef bint same_period = numbers.period == rule.period and numbers.is_calendar == rule.is_calendar
+    return same_period and numbers.count == rule.count and limit_in(numbers) == rule.limit
 
 
 cdef inline void follow(Rule* rule, const Numbers* numbers) noexcept nogil:
     """Take on the record's numbers if it has been updated since the rule last looked."""
-    if rule.updates != numbers.updates:
-        rule.count, rule.period, rule.limit = numbers.count, numbers.period, numbers.limit
-    rule.updates, rule.since = numbers.updates, numbers.since
+    if rule.updates != numbers.updates and not rule.is_own:
+        rule.count, rule.period, rule.limit = numbers.count, numbers.period, limit_in(numbers)
+        rule.is_calendar, rule.ends = numbers.is_calendar, 0
+    rule.updates, rule.since, rule.record_period = numbers.updates, numbers.since, numbers.period
+    rule.cut = expiry_after(numbers.period, rule.segments, numbers.since)
+    if numbers.is_calendar:  # The updater named a boundary, which may have passed before the update began.
+        rule.cut = numbers.limit if numbers.limit > numbers.since else NEVER
     dispatch.prepare(rule)
 
 
@@ -77,15 +100,15 @@ cdef inline bint join(Table* table, Rule* rule, uint64_t ordinal, uint64_t versi
     cdef Numbers* numbers
     for index in range(table.shape.records):
         numbers = numbers_in(&table.records[index], version)
-        if is_like(&table.records[index], rule) and numbers.period == rule.period and numbers.ordinal == ordinal:
-            if not used[index] and numbers.version >= latest:
+        if is_like(&table.records[index], rule) and numbers.period == rule.record_period and not used[index]:
+            if numbers.scope == rule.scope and numbers.ordinal == ordinal and numbers.version >= latest:
                 record, latest = &table.records[index], numbers.version
     if not record:
         record = create(table, rule, ordinal, version)
     if not record:
         return False
     numbers = numbers_in(record, version)
-    record.mixed |= numbers.count != rule.count or numbers.limit != rule.limit
+    record.mixed |= not has_numbers(rule, numbers)
     rule.id, rule.serial, rule.updates = record - table.records + 1, record.serial, numbers.updates
     used[rule.id - 1] = True
     follow(rule, numbers)
@@ -100,8 +123,9 @@ cdef inline Record* create(Table* table, const Rule* rule, uint64_t ordinal, uin
         if not record.serial:
             memset(record, 0, sizeof(Record))
             record.algorithm, record.segments = rule.algorithm, rule.segments
-            record.is_global, record.is_closed = rule.is_global, not rule.count
-            record.numbers[0] = Numbers(version, 0, 0, rule.count, rule.period, rule.limit, ordinal)
+            record.is_global, record.is_closed = rule.is_global, is_closed(rule)
+            record.numbers[0] = numbers_of(rule, ordinal)
+            record.numbers[0].version = version
             # It must differ from that of any record before it, in this file or in one that this file replaced.
             store(&record.serial, fingerprint.stir(system.uptime_ns() + table.secrets.stirring) << 8 | index + 1)
             return record

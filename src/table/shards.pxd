@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint8_t, uint64_t, uintptr_t
 
-from algorithms.rules cimport Rule, Slot, block_bytes
+from algorithms.rules cimport LOG, Rule, Slot, block_bytes
 from base cimport uptime
 from base.atomics cimport Pair, load, load_pair, prefetch, publish_pair, store, unlikely
 from hashing.fingerprint cimport Secrets
@@ -23,6 +23,19 @@ cdef enum:
     SPARSE_SLOTS = 1024  # Up to this many stay empty, to keep cores that use different keys off each other's lines.
 
 
+cdef struct Memory:  # what this process has of a table, which a limiter shares with those that `using` makes of it
+    uint64_t owner  # what this process writes into a lock
+    uint64_t enrolled  # `system.forks + 1` when `owner` was chosen
+    uint64_t prefault_at  # the address up to which the next rebuild's pages have been faulted in
+    uint64_t warned_of_keys
+    uint64_t warned_of_logs
+    # Private memory
+    char** slabs
+    Loose* loose
+    # A file
+    File handle
+
+
 cdef struct Table:
     Header* header
     const Secrets* secrets
@@ -34,24 +47,18 @@ cdef struct Table:
     uint64_t known
     Rule* rules[2]  # [policy_count] each
     uint64_t policy_count
-    uint64_t key_count  # 2 if some policies are per key and some are global
-    bint all_global
+    uint64_t name_count  # of the keys that a caller gives
+    uint64_t key_count  # one more if a policy is global, for its constant key
+    bint all_global  # The caller's key can then only be paused.
     bint lock_free  # The limiter is one counter.
     bint parallel  # Single calls can run on several cores at once.
     bint admit_when_full
     const uint64_t* clock  # a manual clock's time, or NULL
     uint64_t epoch  # Unix time minus uptime
-    uint64_t owner  # what this process writes into a lock
-    uint64_t enrolled  # `system.forks + 1` when `owner` was chosen
+    Memory* memory
     Record* records
-    uint64_t prefault_at  # the address up to which the next rebuild's pages have been faulted in
-    # Private memory
-    char** slabs
-    Loose* loose
-    # A file
     Preamble* file  # NULL for private memory
     uint64_t uptime_lead  # of this time namespace over the host
-    File handle
 
 
 cdef struct Shard:  # a view, unpacked
@@ -105,7 +112,8 @@ cdef inline Slot* __fastcall slot_at(const Shard* shard, uint64_t index) noexcep
 
 
 cdef inline uint64_t __fastcall algorithm_of(const Table* table, const Slot* slot) noexcept nogil:
-    return table.records[<uint8_t>slot.fingerprint - 1].algorithm
+    """A hold is kept, copied and swept as a log with one entry is."""
+    return table.records[<uint8_t>slot.fingerprint - 1].algorithm if <uint8_t>slot.fingerprint else LOG
 
 
 cdef inline void __fastcall prefetch_home(const Shard* shard, uint64_t key) noexcept nogil:
@@ -133,6 +141,15 @@ cdef inline Slot* __fastcall probe(const Shard* shard, uint64_t key, uint64_t wa
 cdef inline Slot* __fastcall find(const Shard* shard, uint64_t key, const Rule* rule) noexcept nogil:
     """A policy whose count is 0 keeps no state."""
     return probe(shard, key, key | rule.id) if not unlikely(rule.count == 0) else NULL
+
+
+cdef inline Slot* __fastcall insert_slot(const Shard* shard, uint64_t stored, uint64_t word) noexcept nogil:
+    """A blank one. The shard must have room."""
+    cdef Slot* slot = probe(shard, stored, 0)
+    shard.region.slots += 1
+    slot.word, slot.cell = word, Pair(0, 0)
+    store(&slot.fingerprint, stored)
+    return slot
 
 
 cdef inline uint64_t take_block(Region* region, uint64_t order) noexcept nogil:

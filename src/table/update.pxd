@@ -84,9 +84,8 @@ cdef inline bint differs(const Table* table, const Rule* rule, const Rule* new, 
     """Whether any limiter that uses the record may have other numbers than `new[policy]`."""
     cdef Record* record = &table.records[rule.id - 1]
     cdef const Numbers* numbers = records.numbers_in(record, table.header.version)
-    cdef bint same = numbers.count == new[policy].count and numbers.limit == new[policy].limit
-    same &= numbers.period == new[policy].period and numbers.ordinal == records.ordinal_of(new, policy)
-    return record.mixed or not same
+    cdef bint has_moved = numbers.ordinal != records.ordinal_of(new, policy)
+    return record.mixed or has_moved or not records.has_numbers(&new[policy], numbers)
 
 
 cdef inline void stage(Table* table, const Rule* rule, const Rule* new, uint64_t policy) noexcept nogil:
@@ -95,8 +94,9 @@ cdef inline void stage(Table* table, const Rule* rule, const Rule* new, uint64_t
     cdef Numbers* numbers = &record.numbers[updates % 2]
     store(&numbers.version, version)  # This comes first, so that they are not in force until they are whole.
     order_loads()
-    cdef uint64_t ordinal = records.ordinal_of(new, policy)
-    numbers[0] = Numbers(version, updates, NEVER, new[policy].count, new[policy].period, new[policy].limit, ordinal)
+    cdef Numbers staged = records.numbers_of(&new[policy], records.ordinal_of(new, policy))
+    staged.version, staged.updates, staged.since = version, updates, NEVER
+    numbers[0] = staged
     record.mixed = False
 
 
@@ -138,7 +138,7 @@ cdef inline void catch_up(Table* table, const Shard* shard, uint64_t version) no
     memset(&new, 0, sizeof(Rule))
     for index in range(shard.capacity):
         slot = slot_at(shard, index)
-        if not slot.fingerprint:
+        if not <uint8_t>slot.fingerprint:  # It is vacant, or a hold.
             continue
         record = &table.records[<uint8_t>slot.fingerprint - 1]
         numbers = records.numbers_in(record, version)
@@ -154,6 +154,18 @@ cdef inline void catch_up(Table* table, const Shard* shard, uint64_t version) no
         shard.region.recheck_at = shard.region.sweep_at = since
         shard.region.latest = max(shard.region.latest, since)
     store(&shard.region.version, version)
+
+
+cdef inline bint turn_calendars(Table* table, uint64_t version, const uint64_t* ends, Caller* caller) noexcept nogil:
+    """Give that version's rules their windows' ends. These only move on, so no decision gets one that has passed."""
+    cdef uint64_t policy
+    if not locks.acquire(table, &table.header.update_lock, caller):
+        return False
+    cdef Rule* rules = table.rules[table.known & 1]
+    for policy in range(table.policy_count if table.known >> 1 == version else 0):
+        store(&rules[policy].ends, max(rules[policy].ends, ends[policy]))
+    locks.release(&table.header.update_lock)
+    return True
 
 
 cdef inline bint reclaim_records(Table* table, const Rule* rules, Caller* caller) noexcept nogil:

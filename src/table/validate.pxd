@@ -4,7 +4,7 @@ from libc.stdint cimport uint8_t, uint64_t, uintptr_t
 
 from algorithms cimport dispatch, journal
 from algorithms.journal cimport Journal
-from algorithms.rules cimport Slot, block_bytes
+from algorithms.rules cimport WINDOW, Slot, block_bytes
 from base.arithmetic cimport SECOND
 from base.atomics cimport load
 from table cimport arena, file_format, locks, records
@@ -51,9 +51,11 @@ cdef inline bint records_are_sound(const Table* table) noexcept nogil:
             continue
         if not dispatch.is_known(record.algorithm) or record.segments > 1000:
             return False
+        if numbers.is_calendar and (record.algorithm != WINDOW or numbers.is_calendar > 1):
+            return False
         if numbers.version > version or numbers != &record.numbers[numbers.updates % 2]:
             return False
-        if not 0 < numbers.period <= 366 * 86_400 * SECOND or max(numbers.count, numbers.limit) > 10ULL**12:
+        if not 0 < numbers.period <= 366 * 86_400 * SECOND or max(numbers.count, records.limit_in(numbers)) > 10ULL**12:
             return False
     return version >> 62 == 0
 
@@ -102,7 +104,7 @@ cdef inline bint journal_is_sound(const Table* table, const Shard* shard) noexce
 
 cdef inline bint shard_is_sound(const Table* table, const Shard* shard) noexcept nogil:
     cdef const Region* region = shard.region
-    cdef uint64_t index, slots = 0, heap = 0, heap_start = file_format.heap_start(shard.capacity)
+    cdef uint64_t index, record, slots = 0, heap = 0, heap_start = file_format.heap_start(shard.capacity)
     cdef const Slot* slot
     if load(&table.header.version) - region.version > 1 or region.heap_top % CACHE_LINE:
         return False
@@ -112,9 +114,8 @@ cdef inline bint shard_is_sound(const Table* table, const Shard* shard) noexcept
         slot = slot_at(shard, index)
         if not slot.fingerprint:
             continue
-        if not 0 < <uint8_t>slot.fingerprint <= table.shape.records:
-            return False
-        if not table.records[<uint8_t>slot.fingerprint - 1].serial:
+        record = <uint8_t>slot.fingerprint
+        if record > table.shape.records or (not table.records[record - 1].serial if record else slot.cell.low != 0):
             return False
         if not dispatch.is_sound(algorithm_of(table, slot), slot, heap_start, region.heap_top):
             return False

@@ -1,10 +1,8 @@
-# A call that wants a Decision passes through `route`, which checks the user's arguments and hands them to a backend.
+# Checking a user's arguments on the way to a backend, and making its answer ready to be settled.
 
 cimport cython
 from libc.stdint cimport uint64_t
 
-from base.arithmetic cimport NEVER
-from base.atomics cimport compare_and_swap, load, store, unlikely
 from table.file_format cimport MAX_POLICIES
 
 
@@ -16,66 +14,97 @@ cdef class BackendBase:
     """
 
     cdef readonly Py_ssize_t policy_count
+    cdef readonly tuple names  # of a call's keys, in the order of the policies; (None,) if they name none
+    cdef readonly uint64_t places  # a bit for each policy that is a Concurrency
     cdef readonly ManualClockBase clock
     cdef TableBase direct
+    cdef BackendBase parent  # whose counts it has, if `using` made it
 
-    def __init__(self, Py_ssize_t policy_count, ManualClockBase clock, TableBase direct=None):
-        if self.policy_count or not 0 < policy_count <= MAX_POLICIES:
+    def __init__(
+        self, Py_ssize_t policy_count, tuple names not None, uint64_t places, ManualClockBase clock, TableBase direct
+    ):
+        if self.policy_count or not 0 < len(names) <= policy_count <= MAX_POLICIES:
             raise ValueError(f"a backend is initialised once, with 1 to {MAX_POLICIES} policies")
-        self.policy_count, self.clock, self.direct = policy_count, clock, direct
+        if direct is not None and (direct.table.policy_count, direct.table.name_count) != (policy_count, len(names)):
+            raise ValueError("the table is for other policies")
+        self.policy_count, self.names, self.places, self.clock, self.direct = policy_count, names, places, clock, direct
+
+    @property
+    def origin(self):
+        """The backend that a store opened for these counts."""
+        return self if self.parent is None else self.parent
+
+    def adopt(self, BackendBase other not None):
+        """Make another, which `using` gave, one of its family."""
+        other.parent = self.origin
+        return other
 
 
-cdef inline Decision route(BackendBase backend, key, cost, bint consume, uint64_t max_delay, uint64_t block_ns):
-    """With a `block_ns` of 0, this returns None where it would block."""
+@cython.final
+cdef class Call:
+    """A user's key and cost, checked for a backend."""
+
+    cdef readonly BackendBase backend
+    cdef readonly tuple keys, costs
+    cdef bint per_policy
+
+    def __cinit__(self, BackendBase backend not None, key, cost):
+        self.backend, self.keys = backend, spelled(plain_keys(backend.names, key))
+        self.costs, self.per_policy = check_costs(backend, cost), isinstance(cost, tuple)
+
+    cpdef Decision issue(self, Decision decision, Terms terms):
+        """Make the backend's answer ready for the user to settle."""
+        if decision is None:
+            return None
+        if not decision.costs:
+            decision.make_room(self.backend.policy_count)
+            read_costs(self.costs, decision.costs, self.backend.policy_count)
+        decision.keys = self.keys
+        return issue(self.backend, decision, self.per_policy, terms.consume)
+
+
+cdef inline Decision issue(BackendBase backend, Decision decision, bint per_policy, bint consume):
+    decision._backend, decision.per_policy = backend, per_policy
+    decision.unsettled = decision.unreleased = consume and decision.outcome.wait == 0
+    return decision
+
+
+cdef inline Decision route(BackendBase backend, key, cost, Terms terms, bint blocking):
+    """Unless it is `blocking`, this returns None where it would block."""
     cdef Decision decision
-    if unlikely(not isinstance(key, (str, int, bytes))):
-        key = key_bytes(key)  # The decision keeps its key, which must not change before it is settled.
-    if backend.direct is not None:
-        decision = backend.direct.make_decision(key, cost, consume, max_delay, block_ns)
-    elif block_ns:
-        decision = backend.decide(key_bytes(key), check_costs(backend, cost), consume, max_delay, block_ns)
-    else:
-        decision = backend.try_decide(key_bytes(key), check_costs(backend, cost), consume, max_delay)
-    return None if decision is None else issue(backend, decision, key, cost, consume)
-
-
-def decide(BackendBase backend not None, key, cost, bint consume, uint64_t max_delay_ns, uint64_t block_ns):
-    return route(backend, key, cost, consume, max_delay_ns, block_ns or 1)
-
-
-def try_hit(BackendBase backend not None, key, cost):
-    """The Decision, or None if making it would block."""
-    return route(backend, key, cost, True, NEVER, 0)
+    cdef Call call
+    if backend.direct is None:
+        call = Call.__new__(Call, backend, key, cost)
+        if blocking:
+            return call.issue(backend.decide(call.keys, call.costs, terms), terms)
+        return call.issue(backend.try_decide(call.keys, call.costs, terms), terms)
+    decision = Decision.__new__(Decision)
+    decision.keys = key if is_plain(key) and len(backend.names) == 1 else plain_keys(backend.names, key)
+    decision.make_room(backend.policy_count)
+    read_hit_costs(cost, decision.costs, backend.policy_count, backend.places)
+    if not backend.direct.fill_in(decision, terms, terms.block_ns if blocking else 0):
+        return None
+    return issue(backend, decision, isinstance(cost, tuple), terms.consume)
 
 
 cpdef tuple check_costs(BackendBase backend, cost):
     """One cost for each policy."""
     cdef uint64_t costs[MAX_POLICIES]
-    read_costs(cost, costs, backend.policy_count)
+    read_hit_costs(cost, costs, backend.policy_count, backend.places)
     return cost_tuple(costs, backend.policy_count)
 
 
-cpdef inline Decision issue(BackendBase backend, Decision decision, key, cost, bint consume):
-    """Make a backend's answer ready for the user to settle."""
-    decision.backend, decision._key, decision.per_policy = backend, key, isinstance(cost, tuple)
-    decision.unsettled = consume and decision.outcome.wait == 0
-    return decision
+def check_keys(BackendBase backend not None, key) -> tuple:
+    """One key for each name."""
+    return spelled(plain_keys(backend.names, key))
 
 
-def claim(BackendBase backend not None, decision, cost):
-    """The costs to settle a decision at. Only the first claim on an admitted hit gets them; the others get None."""
-    if not isinstance(decision, Decision):
-        raise TypeError(f"settle takes the Decision from hit or acquire, not {type(decision).__name__}")
-    cdef Decision hit = <Decision>decision
-    if hit.backend is not backend:
-        raise ValueError("this decision was made by another limiter, or is a copy")
-    costs = check_costs(backend, cost)
-    if load(&hit.unsettled) and hit.per_policy and not isinstance(cost, tuple) and costs[0]:
-        raise ValueError("a hit made with one cost per policy settles with one cost per policy, or with 0")
-    return costs if compare_and_swap(&hit.unsettled, 1, 0) else None
-
-
-def unclaim(Decision decision not None):
-    """Let a table's decision be settled again after a failure, which changed nothing. A server's may have."""
-    if decision.costs:
-        store(&decision.unsettled, 1)
+def check_one_key(BackendBase backend not None, key) -> tuple:
+    """The name and the key, for a verb that takes only one."""
+    names = backend.names
+    if names[0] is None or (len(names) == 1 and not is_mapping(key)):
+        return names[0], key_bytes(key)
+    given = [name for name in names if name in key] if is_mapping(key) else []
+    if len(given) != 1:
+        raise ValueError(f"expected a mapping with exactly one of the names {', '.join(map(repr, names))}")
+    return given[0], key_bytes(key[given[0]])

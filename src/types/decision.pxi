@@ -11,7 +11,7 @@ from decide.outcomes cimport Outcome, Reason
 cdef enum:
     INLINE_POLICIES = 2
 
-cdef tuple REASONS = ("policy", "store_full", "store_error")
+cdef tuple REASONS = ("policy", "store_full", "store_error", "paused")
 
 
 cdef double to_seconds(uint64_t ns) noexcept:
@@ -37,10 +37,10 @@ cdef class Decision:
     cdef readonly object policy
     cdef Outcome outcome
     # For settling
-    cdef object backend
-    cdef readonly object _key
+    cdef readonly BackendBase _backend
+    cdef object keys
     cdef readonly object _ticket  # whatever the backend needs to find the hit again
-    cdef uint64_t unsettled
+    cdef uint64_t unsettled, unreleased
     cdef bint per_policy  # the cost was a tuple
     cdef uint64_t* costs
     cdef uint64_t inline_costs[INLINE_POLICIES]
@@ -93,8 +93,12 @@ cdef class Decision:
 
     @property
     def reason(self):
-        """What decided: "policy", or else "store_full" or "store_error"."""
+        """What decided: "policy", or else "paused", "store_full" or "store_error"."""
         return REASONS[self.outcome.reason]
+
+    @property
+    def _keys(self):
+        return spelled(self.keys)
 
     @property
     def _wait_ns(self):

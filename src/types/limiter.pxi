@@ -1,6 +1,7 @@
 # The verbs of a Limiter that must not cost a Python frame.
 
 cimport cython
+from cpython.long cimport PyLong_FromVoidPtr
 from libc.stdint cimport uint64_t
 
 from base.arithmetic cimport NEVER
@@ -25,32 +26,61 @@ cdef extern from "Python.h":
 
 cdef enum:
     BUSY_CALLS = 1000
+    MAX_VIEWS = 8192
 
 
 cdef inline int __fastcall allow(LimiterBase limiter, key, cost) except -1:
     cdef uint64_t costs[MAX_POLICIES]
+    cdef uint64_t keys[MAX_POLICIES]
     cdef Table* table = limiter.table
     # Without a GIL, threads would fight over the limiter's reference count. An object whose count is deferred keeps
     # its memory and its file until a collection, so only a busy limiter has that done.
     if FREE_THREADED and unlikely(load(&limiter.calls) < BUSY_CALLS) and add_to(&limiter.calls, 1) == BUSY_CALLS:
         defer_refcount(limiter)
     if unlikely(table == NULL):
-        return limiter.backend().allow(key_bytes(key), check_costs(limiter._backend, cost))
-    cdef Request request = Request(fingerprint_of(table.secrets, key), &costs[0], True, NEVER, 0)
+        return allow_otherwise(limiter, key, cost)
+    keys[0] = fingerprint_of(table.secrets, key)
     read_costs(cost, costs, table.policy_count)
+    return allow_on(limiter, table, Request(&keys[0], &costs[0], True, NEVER, 0, 0))
+
+
+cdef inline int __fastcall allow_on(LimiterBase limiter, Table* table, Request request) except -1:
     cdef Verdict verdict = fast_path.decide(table, request, NULL)
     if unlikely(verdict == UNDECIDED):
         verdict = limiter._backend.direct.decide_locked(request, NULL, NEVER)
     return verdict == ALLOWED
 
 
+cdef int allow_otherwise(LimiterBase limiter, key, cost) except -1:
+    cdef uint64_t costs[MAX_POLICIES]
+    cdef uint64_t keys[MAX_POLICIES]
+    cdef BackendBase backend = limiter.backend()
+    if backend.places:
+        raise no_decision("allow")
+    if limiter._observer is not None:
+        return limiter.observed_hit(key, cost, True).outcome.wait == 0
+    if backend.direct is None:
+        return backend.allow(spelled(plain_keys(backend.names, key)), check_costs(backend, cost))
+    read_named_keys(backend.direct.table.secrets, backend.names, key, keys)
+    read_costs(cost, costs, backend.policy_count)
+    return allow_on(limiter, &backend.direct.table, Request(&keys[0], &costs[0], True, NEVER, 0, 0))
+
+
+cpdef no_decision(str verb):
+    return TypeError(f"{verb} gives no Decision to release a Concurrency's place with; use hit, acquire or throttle")
+
+
 cdef class WaitQueueBase:
     """What an uncontended `acquire` needs to know of a limiter's waiters."""
 
-    cdef public bint crowded  # whether any key has a waiter or a pause
+    cdef public bint crowded  # whether any key has a waiter
 
-    def holds(self, bytes key):
-        """Whether a newcomer on the key has anyone or anything to wait behind."""
+    def holds(self, tuple keys):
+        """Whether a newcomer on the keys has anyone to wait behind."""
+        raise NotImplementedError
+
+    def wake(self, tuple keys):
+        """Make those who wait on any of the keys, or on a global policy, look again. None stands for all keys."""
         raise NotImplementedError
 
 
@@ -58,19 +88,22 @@ cdef class WaitQueueBase:
 cdef class LimiterBase:
     """The compiled part of Limiter."""
 
-    cdef Table* table  # the backend's direct one, or NULL
+    cdef Table* table  # the backend's direct one, if `allow` can go straight to it with a plain key
+    cdef dict views  # what `using` gave, by its arguments' text or identity
     cdef uint64_t bound
     cdef uint64_t calls  # of `allow`, up to BUSY_CALLS
     cdef readonly BackendBase _backend
     cdef readonly WaitQueueBase _queue  # None until someone needs it, which keeps a limiter small
+    cdef readonly object _observer
     cdef object new_queue, wait
 
-    def _bind(self, BackendBase backend not None, new_queue, wait):
-        """`new_queue(backend)` makes the queue, and `wait(queue, key, cost, timeout)` waits in it."""
+    def _bind(self, BackendBase backend not None, new_queue, wait, observer, WaitQueueBase queue):
+        """`new_queue(backend)` makes the queue if there is none, and `wait(limiter, key, cost, timeout)` uses it."""
         if not compare_and_swap(&self.bound, 0, 1):
             raise RuntimeError("a limiter is initialised only once")
         self._backend, self.new_queue, self.wait = backend, new_queue, wait
-        if backend.direct is not None:
+        self._observer, self._queue, self.views = observer, queue, {}
+        if backend.direct is not None and backend.names[0] is None and not backend.places and observer is None:
             self.table = &backend.direct.table
 
     @cython.final
@@ -79,29 +112,81 @@ cdef class LimiterBase:
             raise ValueError("a subclass of Limiter must call its __init__")
         return self._backend
 
+    @cython.final
+    cdef inline Decision observed_hit(self, key, cost, bint blocking):
+        return self.observed(key, route(self.backend(), key, cost, hit_terms, blocking))
+
+    @cython.final
+    cdef inline Decision observed(self, key, Decision decision):
+        if unlikely(self._observer is not None) and decision is not None:
+            try:
+                self._observer(self, key, decision)
+            except Exception:
+                import logging
+
+                logging.getLogger("fastlimit").exception("the observer of %r failed", self)
+        return decision
+
+    def _observe(self, key, Decision decision not None):
+        """Tell the observer of a hit that was made by no verb here, and return its Decision."""
+        return self.observed(key, decision)
+
     def allow(self, key="", cost=1):
         """Consume `cost` if it fits now, and say whether it did. The fastest verb."""
         return <bint>allow(self, key, cost)
 
     def hit(self, key="", cost=1):
         """Consume `cost` if it fits now, and return the Decision."""
-        return route(self.backend(), key, cost, True, NEVER, NEVER)
+        return self.observed_hit(key, cost, True)
+
+    def _try_hit(self, key, cost):
+        """None if deciding would block."""
+        return self.observed_hit(key, cost, False)
 
     def peek(self, key="", cost=1):
         """The Decision that `hit` would make, with `remaining` and `reset_after` as they stand. Consumes nothing."""
-        return route(self.backend(), key, cost, False, NEVER, NEVER)
+        return route(self.backend(), key, cost, peek_terms, True)
 
-    def allow_many(self, keys, costs=1):
+    def allow_many(self, keys, costs=1, *, at=None):
         """`allow` on each key in order, as a memoryview of bools. A bad element raises before any is consumed.
 
-        `keys` is a sequence or an integer array; `costs` is one integer, or one cost per key.
+        `keys` is a sequence or an array; `costs` is one integer, or one cost per key. `at` has each key's time, in
+        Unix nanoseconds or as datetime64, and advances the limiter's ManualClock.
         """
-        cdef Batch batch = Batch.__new__(Batch, keys, costs, self.backend().policy_count)
-        if self.table:
+        cdef Batch batch = Batch.__new__(Batch, self.backend(), keys, costs, at)
+        if batch.goes_by_rows(self):
+            for index, key, cost in batch.rows():
+                batch.answers[index] = <bint>allow_otherwise(self, key, cost)
+        elif self._backend.direct is not None:
             self._backend.direct.allow_many(batch, NEVER)
         else:
             self._backend.allow_many(batch)
-        return batch.answers
+        return batch.result()
+
+    def release(self, decision):
+        """Give back the places that an admitted hit holds under Concurrency. Only the first release counts."""
+        if release(self.backend(), decision) and self._queue is not None and self._queue.crowded:
+            self._queue.wake(decision._keys)
+
+    def using(self, *policies):
+        """A limiter on the same counts with other numbers. It is cheap enough to call for each request."""
+        return self.view_for(policies)
+
+    @cython.final
+    cdef view_for(self, tuple policies):
+        cdef BackendBase backend = self.backend()
+        name = view_name(policies[0]) if len(policies) == 1 else tuple([view_name(policy) for policy in policies])
+        if (known := self.views.get(name)) is not None:
+            return (<tuple>known)[0]
+        view = self._new_view(policies)
+        if len(self.views) >= MAX_VIEWS:
+            self.views.clear()
+        if backend.parent is None:  # Otherwise a chain of views would keep all its links.
+            self.views[name] = view, policies
+        return view
+
+    def _forget_views(self):
+        self.views.clear()
 
     def acquire(self, key="", cost=1, timeout=None):
         """Wait until `cost` fits, in turn with the key's other waiters, and return the allowed Decision.
@@ -109,7 +194,7 @@ cdef class LimiterBase:
         Raises RateLimitExceeded, consuming nothing, as soon as it is known that `timeout` seconds will not do.
         """
         decision = self.try_acquire(key, cost, timeout)
-        return self.wait(self._need_queue(), key, cost, timeout) if decision is None else decision
+        return self.wait(self, key, cost, timeout) if decision is None else decision
 
     def _try_acquire(self, key, cost, timeout):
         return self.try_acquire(key, cost, timeout)
@@ -119,10 +204,12 @@ cdef class LimiterBase:
         """The uncontended `acquire`, which never waits for anything. None means that the caller must join the queue."""
         if timeout is not None and not (type(timeout) in (int, float) and timeout >= 0):
             return None
-        if self._queue is not None and self._queue.crowded and self._queue.holds(key_bytes(key)):
-            return None
-        decision = route(self.backend(), key, cost, True, 0, 0)
-        return None if decision is None or decision.outcome.wait else decision
+        cdef BackendBase backend = self.backend()
+        if self._queue is not None and self._queue.crowded:
+            if self._queue.holds(spelled(plain_keys(backend.names, key))):
+                return None
+        decision = route(backend, key, cost, first_try_terms, False)
+        return None if decision is None or decision.outcome.wait else self.observed(key, decision)
 
     def _need_queue(self):
         if self._queue is None:
@@ -131,3 +218,8 @@ cdef class LimiterBase:
                 if self._queue is None:
                     self._queue = queue
         return self._queue
+
+
+cdef inline view_name(policy):
+    """Hashing a policy takes several times as long as a decision, so it goes by its address, and is kept alive."""
+    return policy if type(policy) is str else PyLong_FromVoidPtr(<void*>policy)

@@ -25,7 +25,8 @@ cdef class MemoryTable(TableBase):
     ):
         self.configure(policies, clock, admit_when_full, label, hooks)
         self.table.parallel, self.table.epoch, self.table.secrets = FREE_THREADED, EPOCH, &process_secrets
-        self.set_shape(max_bytes, len(policies))
+        # A policy whose count is 0 has a record apart from the one that `using` counts under.
+        self.set_shape(max_bytes, len(policies) + sum([not policy.limit for policy in policies]))
         self.allocation = calloc(file_format.header_bytes(&self.table.shape) + CACHE_LINE, 1)
         if not self.allocation:
             raise MemoryError
@@ -33,5 +34,6 @@ cdef class MemoryTable(TableBase):
         self.start(policies)
 
     def __dealloc__(self):
-        arena.close(&self.table)
+        if self.table.memory:
+            arena.close(&self.table)
         free(self.allocation)

@@ -4,13 +4,20 @@ from libc.string cimport memset
 
 from algorithms cimport dispatch
 from algorithms.rules cimport Receipt, Rule
+from base.arithmetic cimport NEVER
 
 
-cdef int read_rule(numbers, Rule* rule) except -1:
+cdef int read_rule(given, tuple names, Rule* rule) except -1:
     memset(rule, 0, sizeof(Rule))
-    rule.algorithm, rule.is_global, rule.segments, rule.count, rule.period, rule.limit = numbers
+    rule.algorithm, rule.is_global, rule.segments, rule.count, rule.period, rule.limit, per, rule.is_calendar = given
     if not dispatch.is_known(rule.algorithm):
         raise ValueError(f"the core has no algorithm {rule.algorithm}")
+    rule.key = len(names) if rule.is_global else names.index(per)
+    rule.record_period, rule.cut = rule.period, NEVER
+    if per is not None:
+        from zlib import crc32
+
+        rule.scope = crc32(per.encode()) or 1
     dispatch.prepare(rule)
     return 0
 

@@ -65,8 +65,8 @@ cdef class SharedTable(TableBase):
         self.identity, self.path, self.built_with, self.table.parallel = identity, os.fsencode(path), policies, True
 
     def __dealloc__(self):
-        if self.table.handle.path:
-            owners.leave(&self.table.handle)
+        if self.memory.handle.path:
+            owners.leave(&self.memory.handle)
         if self.table.file:
             system.unmap(self.table.file, self.mapped)
 
@@ -163,8 +163,8 @@ cdef class SharedTable(TableBase):
 
     cdef int take_over(self, int descriptor) except -1:
         status = os.fstat(descriptor)
-        self.table.handle = files.File(self.path, status.st_dev, status.st_ino, descriptor, 0, NULL, NULL)
-        owners.join(&self.table.handle)
+        self.table.memory.handle = files.File(self.path, status.st_dev, status.st_ino, descriptor, 0, NULL, NULL)
+        owners.join(&self.table.memory.handle)
         return check_errno(locks.enrol(&self.table))
 
     cdef bint is_sound(self) except -1:

@@ -2,7 +2,7 @@ import os
 
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint16_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from algorithms cimport dispatch
@@ -13,11 +13,12 @@ from decide cimport adjust, batches, fast_path, locked_path
 from decide.adjust cimport AdmittedHit
 from decide.outcomes cimport UNDECIDED, Outcome, Request, Verdict
 from hashing.fingerprint cimport Secrets
-from table cimport file_format, key_count, locks, records, sizing, update
-from table.file_format cimport MAX_POLICIES, Header, Record, Region
+from table cimport file_format, key_count, locks, records, sizing, topics, update
+from table.file_format cimport GLOBAL_FINGERPRINT, MAX_POLICIES, TOPICS, Header, Record, Region
+from table.holds cimport CLAIM, PAUSE, Hold
 from table.locks cimport Caller
 from table.rebuild cimport FAILED, FULL, OUTDATED
-from table.shards cimport Table
+from table.shards cimport Memory, Table, read_clock
 
 
 cdef enum:
@@ -47,7 +48,8 @@ cdef class TableBase:
     cdef PolicyVersion version
     cdef ManualClockBase clock
     cdef object label, hooks
-    cdef uint64_t warned_of_keys, warned_of_logs
+    cdef tuple names
+    cdef Memory memory
 
     def __dealloc__(self):
         PyMem_Free(self.table.rules[0])
@@ -58,18 +60,24 @@ cdef class TableBase:
         if not 0 < len(policies) <= MAX_POLICIES:
             raise ValueError(f"a limiter takes 1 to {MAX_POLICIES} policies, not {len(policies)}")
         self.clock, self.label, self.hooks, table.policy_count = clock, label, hooks, len(policies)
+        self.names, table.memory = hooks.names_of(policies), &self.memory
+        self.make_rules(policies)
+        for policy in range(table.policy_count):
+            global_policies += table.rules[0][policy].is_global != 0
+        table.all_global = global_policies == table.policy_count
+        table.name_count, table.key_count = len(self.names), len(self.names) + (global_policies > 0)
+        table.admit_when_full = admit_when_full
+        table.clock = NULL if clock is None else &clock.ns
+        return 0
+
+    cdef int make_rules(self, tuple policies) except -1:
+        cdef Table* table = &self.table
         table.rules[0] = <Rule*>PyMem_Calloc(2 * table.policy_count, sizeof(Rule))
         if not table.rules[0]:
             raise MemoryError
         table.rules[1] = table.rules[0] + table.policy_count
         self.read_rules(policies, table.rules[0])
-        for policy in range(table.policy_count):
-            global_policies += table.rules[0][policy].is_global != 0
-        table.all_global = global_policies == table.policy_count
-        table.key_count = 1 + (0 < global_policies < table.policy_count)
         table.lock_free = table.policy_count == 1 and dispatch.is_counter(table.rules[0].algorithm)
-        table.admit_when_full = admit_when_full
-        table.clock = NULL if clock is None else &clock.ns
         table.known = NEVER << 1  # No header has this version, so the rules have yet to be tied to records.
         return 0
 
@@ -97,7 +105,7 @@ cdef class TableBase:
     cdef int read_rules(self, tuple policies, Rule* rules) except -1:
         cdef uint64_t index
         for index in range(self.table.policy_count):
-            read_rule(self.hooks.rule_of(policies[index]), &rules[index])
+            read_rule(self.hooks.rule_of(policies[index]), self.names, &rules[index])
         return 0
 
     cdef int finish(self, bint finished, Caller* caller) except -1:
@@ -110,47 +118,93 @@ cdef class TableBase:
             raise self.hooks.error(f"{self.label} is locked by a process that is stopped or hung; resume or kill it")
         if caller.out_of_records:
             raise self.hooks.error(f"{self.label} holds counts for {self.table.shape.records} policies, and no more")
-        if not finished and caller.block_ns:
+        if not finished and caller.block_ns and not caller.needs_calendar:
             raise LockTimeout
-        if caller.overflowed and compare_and_swap(&self.warned_of_keys, 0, 1):
+        if caller.overflowed and compare_and_swap(&self.table.memory.warned_of_keys, 0, 1):
             fate = "admitted uncounted" if self.table.admit_when_full else "refused"
             self.hooks.warn(f"{self.label} is full, so new keys are {fate}")
-        if caller.coarsened and compare_and_swap(&self.warned_of_logs, 0, 1):
+        if caller.coarsened and compare_and_swap(&self.table.memory.warned_of_logs, 0, 1):
             self.hooks.warn(f"{self.label} is short of room, so some hits return late")
         return finished
+
+    cdef bint turn_calendars(self, Caller* caller) except -1:
+        """If the call stopped at a calendar's boundary, name the next one, and return whether to go on."""
+        cdef uint64_t ends[MAX_POLICIES]
+        if not caller.needs_calendar:
+            return False
+        caller.needs_calendar = False
+        cdef PolicyVersion version = self.latest_version()
+        for index, policy in enumerate(version.policies):
+            ends[index] = self.window_end(policy) if version.rule(index).is_calendar else NEVER
+        return self.finish(update.turn_calendars(&self.table, version.number, ends, caller), caller)
+
+    cdef uint64_t window_end(self, policy) except 0:
+        return self.hooks.window_end(policy, read_clock(&self.table, True))
 
     @cython.final
     cdef Verdict decide_locked(self, Request request, Outcome* outcome, uint64_t block_ns) except? UNDECIDED:
         cdef Caller caller = locks.new_caller(block_ns, True)
-        cdef Verdict verdict = locked_path.decide(&self.table, request, outcome, &caller)
-        if unlikely(verdict == UNDECIDED or caller.overflowed or caller.coarsened or caller.saved_thread):
-            self.finish(verdict != UNDECIDED, &caller)
-        return verdict
+        cdef Verdict verdict
+        while True:
+            verdict = locked_path.decide(&self.table, request, outcome, &caller)
+            if unlikely(verdict == UNDECIDED or caller.overflowed or caller.coarsened or caller.saved_thread):
+                self.finish(verdict != UNDECIDED, &caller)
+            if verdict != UNDECIDED or not self.turn_calendars(&caller):
+                return verdict
 
     @cython.final
-    cdef Decision make_decision(self, key, cost, bint consume, uint64_t max_delay, uint64_t block_ns):
-        cdef Table* table = &self.table
-        cdef Decision decision = Decision.__new__(Decision)
+    cdef bint fill_in(self, Decision decision, Terms terms, uint64_t block_ns) except -1:
+        """Decide on the keys and costs that the Decision already has."""
+        cdef uint64_t keys[MAX_POLICIES]
         cdef Outcome* outcome = &decision.outcome
-        decision.make_room(table.policy_count)
-        cdef Request request = Request(fingerprint_of(table.secrets, key), decision.costs, consume, max_delay, 0)
-        read_costs(cost, decision.costs, table.policy_count)
+        cdef Request request = Request(&keys[0], decision.costs, terms.consume, terms.max_delay_ns, 0, terms.rank)
+        read_keys(self.table.secrets, decision.keys, keys)
         cdef PolicyVersion known = self.known_version()
-        if fast_path.decide(table, request, outcome) == UNDECIDED:
+        if fast_path.decide(&self.table, request, outcome) == UNDECIDED:
             if self.decide_locked(request, outcome, block_ns) == UNDECIDED:
-                return None
+                return False
         if unlikely(known.number != outcome.version):
-            self.latest_version()
-            while known.number < outcome.version:
-                known = known.successor
+            known = self.version_from(known, outcome.version)
             if known.number != outcome.version:
                 # The policies changed again before this thread read them, so this hit cannot be refunded.
-                memset(outcome.receipts, 0, table.policy_count * sizeof(Receipt))
-        decision.policy, decision._ticket, decision._key = known.policies[outcome.policy], known, key
-        return decision
+                memset(outcome.receipts, 0, self.table.policy_count * sizeof(Receipt))
+        decision.policy, decision._ticket = known.policies[outcome.policy], known
+        return True
 
-    def decide(self, key, cost, bint consume, uint64_t max_delay_ns, uint64_t block_ns):
-        return self.make_decision(key, cost, consume, max_delay_ns, block_ns)
+    cdef PolicyVersion version_from(self, PolicyVersion known, uint64_t number):
+        """The first that this process has read from that number on."""
+        self.latest_version()
+        while known.number < number:
+            known = known.successor
+        return known
+
+    cdef tuple checked(self, tuple keys):
+        if len(keys) != len(self.names):
+            raise ValueError("the keys are not for this table")
+        return keys
+
+    def decide(self, tuple keys not None, tuple costs not None, Terms terms not None, uint64_t block_ns):
+        cdef Decision decision = Decision.__new__(Decision)
+        decision.keys = self.checked(keys)
+        decision.make_room(self.table.policy_count)
+        read_costs(costs, decision.costs, self.table.policy_count)
+        return decision if self.fill_in(decision, terms, block_ns) else None
+
+    def usage(self, tuple keys not None, uint64_t block_ns):
+        cdef uint64_t fingerprints[MAX_POLICIES]
+        cdef Outcome outcomes[MAX_POLICIES]
+        cdef Decision decision
+        cdef Caller caller = locks.new_caller(block_ns, True)
+        cdef PolicyVersion known = self.known_version()
+        read_keys(self.table.secrets, self.checked(keys), fingerprints)
+        if not self.finish(locked_path.usage(&self.table, fingerprints, outcomes, &caller), &caller):
+            return None
+        decisions = []
+        for index, policy in enumerate(self.version_from(known, outcomes[0].version).policies):
+            decision = Decision.__new__(Decision)
+            decision.policy, decision.outcome = policy, outcomes[index]
+            decisions.append(decision)
+        return tuple(decisions)
 
     @cython.final
     cdef inline PolicyVersion known_version(self):
@@ -176,10 +230,11 @@ cdef class TableBase:
         cdef PolicyVersion version = PolicyVersion()
         version.number = records.read_rules(&self.table, rules)
         version.rules = (<char*>rules)[:self.table.policy_count * sizeof(Rule)]
-        version.policies = tuple([
-            self.hooks.with_numbers(policy, rules[index].count, rules[index].period, rules[index].limit)
-            for index, policy in enumerate(kinds)
-        ])
+        policies = []
+        for index, policy in enumerate(kinds):
+            rule = version.rule(index)
+            policies.append(self.hooks.with_numbers(policy, rule.count, rule.period, rule.limit, rule.is_calendar != 0))
+        version.policies = tuple(policies)
         return version
 
     cdef PolicyVersion refreshed(self):
@@ -191,43 +246,98 @@ cdef class TableBase:
     def policies(self):
         return self.refreshed().policies
 
+    @property
+    def known_policies(self):
+        """These may be out of date, but take no lock."""
+        return self.known_version().policies
+
     cpdef bint allow_many(self, Batch batch, uint64_t block_ns) except -1:
         """A call that must not block decides only the next slice of the batch."""
-        if not 0 <= batch.done <= batch.keys.size or batch.policy_count != <Py_ssize_t>self.table.policy_count:
+        if not 0 <= batch.done <= batch.keys.size or batch.backend.direct is not self:
             raise ValueError("the batch is not for this table")
         cdef Py_ssize_t stop = batch.keys.size if block_ns else min(batch.keys.size, batch.done + SLICE_KEYS)
         cdef Caller caller = locks.new_caller(block_ns, stop <= batches.GROUP)  # too brief to be worth losing the GIL
         batch.take_fingerprints(self.table.secrets)
-        if caller.has_gil:
-            batch.done = batches.run(&self.table, &batch.work, batch.done, stop, &caller)
-        else:
-            with nogil:
+        while True:
+            if caller.has_gil:
                 batch.done = batches.run(&self.table, &batch.work, batch.done, stop, &caller)
-        return self.finish(batch.done == stop, &caller)
+            else:
+                with nogil:
+                    batch.done = batches.run(&self.table, &batch.work, batch.done, stop, &caller)
+            if batch.work.times:
+                self.clock.ring()
+            if self.finish(batch.done == stop, &caller) or not self.turn_calendars(&caller):
+                return batch.done == stop
 
     def settle(self, Decision decision not None, tuple costs not None, uint64_t block_ns):
         cdef uint64_t real[MAX_POLICIES]
+        read_costs(costs, real, self.table.policy_count)
+        return self.correct(decision, real, block_ns)
+
+    @cython.final
+    cdef bint correct(self, Decision decision, const uint64_t* costs, uint64_t block_ns) except -1:
+        """It converts a copy of the receipts, since one thread may settle a hit while another releases it."""
+        cdef uint64_t keys[MAX_POLICIES]
+        cdef Receipt receipts[MAX_POLICIES]
         cdef Caller caller = locks.new_caller(block_ns, True)
         cdef PolicyVersion version = decision._ticket
-        cdef uint64_t key = fingerprint_of(self.table.secrets, decision._key)
-        read_costs(costs, real, self.table.policy_count)
+        read_keys(self.table.secrets, decision.keys, keys)
+        memcpy(receipts, decision.outcome.receipts, self.table.policy_count * sizeof(Receipt))
         while True:
-            hit = AdmittedHit(key, version.number, decision.costs, decision.outcome.receipts)
-            status = adjust.settle(&self.table, hit, real, &caller)
+            hit = AdmittedHit(&keys[0], version.number, decision.costs, &receipts[0])
+            status = adjust.settle(&self.table, hit, costs, &caller)
             self.finish(status != FAILED, &caller)
-            if status != OUTDATED:
+            if status != OUTDATED and not self.turn_calendars(&caller):
                 break
             latest = self.latest_version()
             while version is not latest:
-                version.carry_receipts(decision.outcome.receipts)
-                decision._ticket = version = version.successor
+                version.carry_receipts(receipts)
+                version = version.successor
         if status == FULL:
             raise self.hooks.error(f"{self.label} is full, so this key cannot be charged more; settle it again later")
         return status != FAILED
 
-    def reset(self, bytes key not None, uint64_t block_ns):
+    cdef uint64_t index_of(self, name, bytes key, uint64_t* fingerprint) except? 0:
+        """Among a request's keys. A key of None is the constant one."""
+        if key is None and self.table.key_count == self.table.name_count:
+            raise ValueError("the table has no global policy")
+        fingerprint[0] = GLOBAL_FINGERPRINT if key is None else fingerprint_of_any(self.table.secrets, key)
+        return self.table.name_count if key is None else self.names.index(name)
+
+    def reset(self, name, bytes key not None, uint64_t block_ns):
         cdef Caller caller = locks.new_caller(block_ns, True)
-        return <bint>self.finish(adjust.reset(&self.table, fingerprint_of(self.table.secrets, key), &caller), &caller)
+        cdef uint64_t fingerprint, index = self.index_of(name, key, &fingerprint)
+        return <bint>self.finish(adjust.reset(&self.table, index, fingerprint, &caller), &caller)
+
+    def pause(self, name, bytes key not None, uint64_t duration_ns, uint64_t block_ns):
+        return self.hold(name, key, PAUSE, 1, duration_ns, block_ns)
+
+    def claim(self, name, bytes key, int64_t rank, uint64_t duration_ns, uint64_t block_ns):
+        return self.hold(name, key, CLAIM, max(rank, 1), duration_ns, block_ns)
+
+    cdef bint hold(self, name, bytes key, Hold kind, uint64_t rank, uint64_t duration, uint64_t block_ns) except -1:
+        cdef Caller caller = locks.new_caller(block_ns, True)
+        cdef uint64_t fingerprint, index = self.index_of(name, key, &fingerprint)
+        status = adjust.hold(&self.table, index, fingerprint, kind, rank, duration, &caller)
+        self.finish(status != FAILED, &caller)
+        if status == FULL and kind == PAUSE:
+            raise self.hooks.error(f"{self.label} is full, so this key cannot be paused; raise max_bytes")
+        return status != FAILED
+
+    def topic(self, name, bytes key):
+        cdef uint64_t fingerprint, shards = self.table.shape.shards
+        self.index_of(name, key, &fingerprint)
+        index = file_format.shard_index(fingerprint, shards)
+        return topics.topic_of(&self.table, index, file_format.stored_key(fingerprint, shards))
+
+    def signals(self):
+        """The table's version, and a counter of 16 bits for each topic of a file."""
+        cdef uint64_t topic, count = self.table.shape.shards * TOPICS if self.table.file else 0
+        cdef bytearray counters = bytearray(2 * count)
+        cdef uint16_t* counter = <uint16_t*><char*>counters
+        for topic in range(count):
+            counter[topic] = topics.counter_of(&self.table, topic)
+        return load(&self.table.header.version), counters
 
     def clear(self, uint64_t block_ns):
         cdef Caller caller = locks.new_caller(block_ns, False)
@@ -239,7 +349,11 @@ cdef class TableBase:
         cdef Rule rules[MAX_POLICIES]
         cdef Caller caller = locks.new_caller(NEVER, False)
         self.read_rules(policies, rules)
-        self.refreshed()  # Earlier hits can be refunded only across versions that this has seen.
+        # Earlier hits can be refunded only across versions that this process has seen.
+        cdef PolicyVersion before = self.refreshed()
+        for index, policy in enumerate(policies):
+            if rules[index].is_calendar and rules[index].period != before.rule(index).period:
+                rules[index].cut = self.window_end(policy)
         with nogil:
             finished = update.announce(&self.table, rules, &caller)
         self.finish(finished, &caller)

@@ -73,7 +73,8 @@ def test_keys_that_differ_at_all_are_apart(make):
     [
         (None, 1, TypeError, "not NoneType"),
         (1.0, 1, TypeError, "not float"),
-        (("a",), 1, TypeError, "not tuple"),
+        (("a", None), 1, TypeError, "not NoneType"),
+        ({"user": 1}, 1, TypeError, "policies have per="),
         (bytearray(b"a"), 1, TypeError, "not bytearray"),
         (np.array([1, 2]), 1, TypeError, "integer"),
         ("a", -1, ValueError, "negative"),

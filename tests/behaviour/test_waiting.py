@@ -164,7 +164,7 @@ def test_a_pause_holds_back_acquire_and_is_never_shortened(make, crowd):
     limiter.pause("b", seconds=4)
     calls = [waiting, crowd.acquire(limiter, "b"), crowd.acquire(limiter, "c"), crowd.acquire(limiter, "b", timeout=3)]
     assert calls[3].result.retry_after == 4
-    assert limiter.allow("b")
+    assert not limiter.allow("b")
     crowd.run(until=6)
     assert [call.ended for call in calls] == [5, 4, 0, 0]
     limiter.acquire("d")

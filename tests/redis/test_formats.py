@@ -63,11 +63,11 @@ def test_a_new_counter_is_not_opened_over_a_window_of_format_1(server):
 
 
 def test_a_reset_between_fetching_and_deciding_wins(server, monkeypatch):
-    from fastlimit.redis import format1
+    from fastlimit.redis import format_1
 
     limiter, _ = restore(server, FORMATS[1][-1])
-    convert = format1.convert
-    monkeypatch.setattr(format1, "convert", lambda *arguments: limiter.reset("alice") or convert(*arguments))
+    convert = format_1.convert
+    monkeypatch.setattr(format_1, "convert", lambda *arguments: limiter.reset("alice") or convert(*arguments))
     assert limiter.hit("alice").remaining == 6
 
 

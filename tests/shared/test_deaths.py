@@ -119,7 +119,7 @@ def test_a_kill_after_each_write(tmp_path, policies, operation):
         assert [survivor.peek(key).remaining for key in keys[1:]] == [14] * 3
         clock.advance(86_400)  # A total that no longer matched its entries would show once those have expired.
         assert [survivor.peek(key).remaining for key in keys] == [20] * 4
-        clock._set(4)
+        clock.advance(ns=4 - clock.now_ns)
 
 
 def test_kills_while_creating_the_file(tmp_path):

@@ -69,6 +69,7 @@ def test_a_stalled_batch_does_not_pay_off_a_slower_limiters_debt(shared):
             admitted += fast.allow(7, burst * 9 // 10)
             slow.allow(7)
             run_for(worker, 0.002)
+            os.kill(worker, signal.SIGKILL)  # A key with two rates takes the lock, which the worker may now hold.
         assert admitted * burst * 9 // 10 <= burst + (rate + 1000) * (time.monotonic() - start)
 
 

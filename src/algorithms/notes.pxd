@@ -1,0 +1,81 @@
+"""A bucket's notes, and the refunds that need them.
+
+A refund may give back no more than the least that the key has owed since the hit: past that, the bucket would have
+been full anyway, and the refund would create permits. That least debt is at least what the hit alone still owes. It is
+also at least the key's debt just after the hit, less what has refilled or been refunded since. So a key notes the total
+of its refunds behind later hits, in a block on the heap. If callers with other rates have hit it since, it may have
+refilled at the fastest of them, so it notes that too.
+"""
+
+from libc.math cimport ceil
+from libc.stdint cimport uint64_t
+
+from algorithms cimport bucket
+from algorithms.rules cimport Receipt, Rule, State, Tokens
+from base.arithmetic cimport MAX_DEBT_NS, saturating_sub
+from base.atomics cimport store
+
+
+cdef struct Notes:
+    Tokens refunded
+    uint64_t matter_until  # No hit from before a refund or a change of rate still counts after this.
+    uint64_t changes  # of rate
+    double fastest  # tokens a nanosecond
+    uint64_t period  # that the state is in, if it is a caller's own
+
+
+cdef struct Refund:
+    State time  # to take off the debt
+    bint needs_record  # A later hit may count on the debt that this takes away.
+
+
+cdef inline Refund work_out(
+    const Rule* rule, State state, Tokens total, const Receipt* receipt, uint64_t tokens, uint64_t now
+) noexcept nogil:
+    cdef bint borrow = total.fraction < receipt.refunded.fraction
+    cdef uint64_t whole = total.whole - receipt.refunded.whole - borrow
+    cdef uint64_t fraction = total.fraction - receipt.refunded.fraction + borrow * rule.period
+    cdef State owed = bucket.debt(state, now), alone = bucket.debt(receipt.alone, now), behind = State(0, 0)
+    if not whole >> 63:  # The total only falls if the key is reset.
+        behind = bucket.minus(rule, bucket.debt(receipt.after, now), duration_within_debt(rule, whole, fraction))
+    cdef State most = bucket.earlier(alone if bucket.before(behind, alone) else behind, owed)
+    cdef Refund refund
+    refund.time = bucket.earlier(duration_within_debt(rule, tokens, 0), most)
+    refund.needs_record = bucket.before(State(0, 0), refund.time) and bucket.before(behind, owed)
+    return refund
+
+
+cdef inline uint64_t still_owed(
+    const Rule* rule, const Notes* noted, const Receipt* receipt, uint64_t charged, uint64_t now
+) noexcept nogil:
+    """Whole tokens of a hit that cannot have refilled, whatever the rates since. The factor covers the rounding."""
+    cdef double fastest = max(noted.fastest, receipt.fastest, speed(rule.count, rule.period))
+    cdef double refilled = ceil(fastest * saturating_sub(now, receipt.time) * (1 + 1e-14))
+    return charged - <uint64_t>refilled if refilled < charged and bucket.idle_at(receipt.alone) else 0
+
+
+cdef inline double speed(uint64_t count, uint64_t period) noexcept nogil:
+    return <double>count / <double>period
+
+
+cdef inline State duration_within_debt(const Rule* rule, uint64_t whole, uint64_t fraction) noexcept nogil:
+    cdef State time = bucket.duration(rule, whole, fraction)
+    return time if time.time < MAX_DEBT_NS else State(MAX_DEBT_NS, 0)
+
+
+cdef inline void note_refund(const Rule* rule, Notes* noted, State state, State time) noexcept nogil:
+    """A kill between these stores leaves too high a total, which only lowers later refunds."""
+    cdef Tokens tokens = bucket.tokens_in(time, rule.count, rule.period)
+    cdef uint64_t fraction = noted.refunded.fraction + tokens.fraction
+    store(&noted.matter_until, max(noted.matter_until, bucket.idle_at(state)))
+    store(&noted.refunded.whole, noted.refunded.whole + tokens.whole + fraction // rule.period)
+    store(&noted.refunded.fraction, fraction % rule.period)
+
+
+cdef inline void note_change(Notes* noted, State state, double old_speed, double new_speed) noexcept nogil:
+    """`state` is in the old rate. Once `changes` has grown, no earlier hit relies on the total."""
+    noted.fastest = max(noted.fastest, old_speed, new_speed)
+    store(&noted.matter_until, max(noted.matter_until, bucket.idle_at(state)))
+    store(&noted.changes, noted.changes + 1)
+    store(&noted.refunded.fraction, 0)
+    store(&noted.refunded.whole, 0)

@@ -1,0 +1,28 @@
+"""Telling other processes' waiters that a key may have room sooner than they were told.
+
+Keys are spread over topics. Each has a counter beside its shard's lock, which only that lock's holder changes.
+"""
+
+from libc.stdint cimport uint16_t, uint64_t
+
+from base.atomics cimport load, store
+from table.file_format cimport TOPICS
+from table.shards cimport Table, lock_of
+
+
+cdef inline uint64_t topic_of(const Table* table, uint64_t shard_index, uint64_t key) noexcept nogil:
+    return shard_index * TOPICS + (key >> 32) % TOPICS
+
+
+cdef inline uint64_t* word_of(const Table* table, uint64_t topic) noexcept nogil:
+    return lock_of(table, topic // TOPICS) + 1 + topic % TOPICS // 4
+
+
+cdef inline uint16_t counter_of(const Table* table, uint64_t topic) noexcept nogil:
+    return <uint16_t>(load(word_of(table, topic)) >> topic % 4 * 16)
+
+
+cdef inline void signal(const Table* table, uint64_t topic) noexcept nogil:
+    """A carry into the next counter only makes some waiters look in vain."""
+    if table.file:
+        store(word_of(table, topic), load(word_of(table, topic)) + (1ULL << topic % 4 * 16))
