@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 from fastlimit._core import Decision, RequestHit, fields_of
 from fastlimit.http.fields import RETRY_AFTER
+from fastlimit.http.outbound.responses import hits_on, status_of
 from fastlimit.limiter import Limiter
 
 HITS = "fastlimit.hits"
@@ -18,8 +19,11 @@ class Headers(Protocol):
 
 
 def decision_of(request: Any, limiter: Limiter | None = None) -> Decision | None:
-    """The latest Decision on a request, scope or environ, or the latest by `limiter`. None if there was none."""
-    for hit in reversed(hits_of(request).values()):
+    """The latest Decision, or the latest by `limiter`, or None.
+
+    It takes an incoming request, scope or environ, or the response to an outgoing request.
+    """
+    for hit in reversed(hits_on(request) if status_of(request) else hits_of(request).values()):
         if limiter is None or limiter is hit.limiter:
             return hit.decision
     return None

@@ -1,0 +1,1 @@
+"""What the adapters for HTTP clients share, beneath the Pacer."""
