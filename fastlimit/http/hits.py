@@ -1,10 +1,11 @@
 """The hits that one request has made, which travel in its scope or environ from one limit to the next."""
 
+from collections.abc import Reversible
 from typing import Any, Protocol
 
 from fastlimit._core import Decision, RequestHit, fields_of
 from fastlimit.http.fields import RETRY_AFTER
-from fastlimit.http.outbound.responses import hits_on, status_of
+from fastlimit.http.outbound.responses import Hit, hits_on, status_of
 from fastlimit.limiter import Limiter
 
 HITS = "fastlimit.hits"
@@ -23,7 +24,8 @@ def decision_of(request: Any, limiter: Limiter | None = None) -> Decision | None
 
     It takes an incoming request, scope or environ, or the response to an outgoing request.
     """
-    for hit in reversed(hits_on(request) if status_of(request) else hits_of(request).values()):
+    hits: Reversible[Hit | RequestHit] = hits_on(request) if status_of(request) else hits_of(request).values()
+    for hit in reversed(hits):
         if limiter is None or limiter is hit.limiter:
             return hit.decision
     return None
