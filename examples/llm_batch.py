@@ -1,34 +1,49 @@
 """A batch of LLM calls under limits on both requests and tokens: reserve an estimate, then settle the real use.
 
-The model is a stand-in, and the limits are per second so that this ends soon.
+It needs the openai package. The provider is a stand-in, and the limits are per second so that this ends soon.
 """
 
 import asyncio
+import json
 import random
 import time
 
-from fastlimit import Limiter
+import httpx2
+from openai import AsyncOpenAI
 
-MAX_OUTPUT_TOKENS = 1000
-llm = Limiter("20/second", "8000/second")  # requests, tokens
+from fastlimit import Limiter, TokenBucket
+from fastlimit.http import decision_of
+from fastlimit.httpx2 import AsyncRateLimitTransport
+
+llm = Limiter(TokenBucket("20/second"), TokenBucket("8000/second"))  # requests, tokens
 
 
-async def complete(prompt_tokens: int) -> int:
-    """Returns the tokens used."""
+def estimate(request: httpx2.Request) -> tuple[int, int]:
+    return 1, len(request.content) // 4 + json.loads(request.content)["max_tokens"]
+
+
+async def provider(request: httpx2.Request) -> httpx2.Response:
     await asyncio.sleep(0.05)
-    return prompt_tokens + random.randrange(50, 400)
+    return httpx2.Response(200, json={"usage": {"total_tokens": len(request.content) // 4 + random.randrange(50, 400)}})
 
 
-async def ask(prompt_tokens: int) -> int:
-    ticket = await llm.aio.acquire(cost=(1, prompt_tokens + MAX_OUTPUT_TOKENS))
-    used = await complete(prompt_tokens)
-    await llm.aio.settle(ticket, (1, used))  # what was not used goes to the next in line at once
+async def ask(client: AsyncOpenAI, prompt: str) -> int:
+    """Returns the tokens used."""
+    messages = [{"role": "user", "content": prompt}]
+    raw = await client.chat.completions.with_raw_response.create(model="any", messages=messages, max_tokens=1000)
+    used = raw.parse().usage.total_tokens
+    await llm.aio.settle(decision_of(raw), (1, used))  # What was not used goes to the next in line at once.
     return used
 
 
 async def main() -> None:
-    start = time.monotonic()
-    used = await asyncio.gather(*(ask(random.randrange(100, 300)) for _ in range(30)))
+    # For the real provider, leave out the inner transport, the URL and the key.
+    http_client = httpx2.AsyncClient(
+        transport=AsyncRateLimitTransport(llm, cost=estimate, transport=httpx2.MockTransport(provider))
+    )
+    async with AsyncOpenAI(http_client=http_client, base_url="http://127.0.0.1", api_key="none") as client:
+        start = time.monotonic()
+        used = await asyncio.gather(*(ask(client, "word " * random.randrange(100, 300)) for _ in range(30)))
     print(f"{len(used)} calls used {sum(used):,} tokens in {time.monotonic() - start:.1f} s")
 
 

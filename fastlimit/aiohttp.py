@@ -1,0 +1,53 @@
+"""Pacing an aiohttp client."""
+
+from collections.abc import Callable
+
+from fastlimit._checks import Seconds
+from fastlimit.arguments import Cost, Key
+from fastlimit.http.extras import needs
+from fastlimit.http.outbound.verbs import in_task
+from fastlimit.http.pacer import Pacer
+from fastlimit.limiter import Limiter
+
+with needs("aiohttp"):
+    from aiohttp import ClientHandlerType, ClientRequest, ClientResponse
+
+__all__ = ["RateLimitMiddleware"]
+
+
+def _host(request: ClientRequest) -> str:
+    return request.url.raw_host or ""
+
+
+class RateLimitMiddleware:
+    """For a ClientSession's `middlewares`. Acquires before each request, and follows the server's limit headers."""
+
+    def __init__(
+        self,
+        limiter: Limiter,
+        *,
+        key: Key | Callable[[ClientRequest], Key] | None = None,
+        cost: Cost | Callable[[ClientRequest], Cost] = 1,
+        timeout: Seconds | None = None,
+        follow: bool | str = True,
+    ) -> None:
+        self._pacer = Pacer(limiter, key, cost, timeout, follow, host=_host)
+
+    async def __call__(self, request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
+        call = self._pacer.call(in_task, request)
+
+        async def send() -> ClientResponse:
+            if connector := request.session.connector:
+                if connector.limit_per_host:
+                    await call.queue((id(connector), str(request.url.origin())), connector.limit_per_host)
+                if connector.limit:
+                    await call.queue(id(connector), connector.limit)
+            await call.connected()
+            return await handler(request)
+
+        response = await call.send(send)
+        if response.connection is None:  # The whole body came with the headers.
+            await call.end()
+        else:
+            response.connection.add_callback(call.end_soon)
+        return response

@@ -1,0 +1,73 @@
+"""The recipes in docs/clients.md, against servers on loopback."""
+
+import asyncio
+import time
+from types import SimpleNamespace
+from urllib.robotparser import RobotFileParser
+
+import pytest
+from celery.contrib.testing.worker import start_worker
+from langchain_core.language_models import FakeListChatModel
+
+from tests.outbound.upstream import Llm, serving, until
+from tests.test_docs import ROOT, python_blocks
+
+
+@pytest.fixture
+def page(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    names = {"__name__": tmp_path.name}  # Celery names a task by its module, and wants no name twice.
+    exec("\n".join(python_blocks(ROOT / "docs/clients.md")).replace("shared://myapp", f"shared://{tmp_path}"), names)
+    with names["partner_client"]:
+        yield SimpleNamespace(**names)
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    server = Llm(requests=500, tokens=90_000, period=60)
+    with serving(server.handle) as url:
+        for sdk in ("OPENAI", "ANTHROPIC"):
+            monkeypatch.setenv(f"{sdk}_BASE_URL", url)
+            monkeypatch.setenv(f"{sdk}_API_KEY", "none")
+        yield server
+
+
+@pytest.mark.parametrize("sdk", ["openai", "anthropic"])
+async def test_an_interactive_call_goes_ahead_of_a_batch(page, provider, sdk):
+    ask, long = getattr(page, f"ask_{sdk}"), "abc " * 20_000
+    batch = asyncio.create_task(ask(page.batch, "model", [long] * 10))
+    await until(lambda: len(provider.served) >= 3)
+    assert await ask(page.interactive, "model", ["Hello?"]) == ["Hello"]
+    assert len(provider.served) <= 6  # The batch has minutes to go.
+    assert not provider.refused
+    batch.cancel()
+    await asyncio.wait([batch])
+
+
+def test_a_crawler_keeps_each_hosts_own_delay(page, echo):
+    robots = RobotFileParser()
+    robots.parse(["User-agent: *", "Crawl-delay: 2"])
+    start = time.monotonic()
+    page.fetch(echo.url(), robots)
+    page.fetch(echo.url(("Retry-After", "600"), status=429), robots)
+    assert echo.arrivals[1] - start >= 1.99
+    assert page.hosts.peek(echo.address.removeprefix("http://")).retry_after > 500
+
+
+def test_celery_tasks_that_must_wait_go_back_to_the_queue(page, echo):
+    page.app.conf.update(
+        broker_url="memory://", result_backend="cache+memory://", broker_transport_options={"polling_interval": 0.02}
+    )
+    with start_worker(page.app, perform_ping_check=False, shutdown_timeout=60):
+        start = time.monotonic()
+        results = [page.notify.delay(url) for url in (echo.url(("Retry-After", "1"), status=429), echo.url())]
+        assert [result.get(timeout=60, interval=0.02) for result in results] == [429, 200]
+    assert echo.arrivals[1] - start >= 1
+
+
+async def test_a_langchain_model_draws_on_the_limiter(page):
+    model, limiter = FakeListChatModel(responses=["Hello"], rate_limiter=page.rate_limiter), page.rate_limiter.limiter
+    assert model.invoke("Hi").content == (await model.ainvoke("Hi")).content == "Hello"
+    assert limiter.allow(cost=498)
+    assert not page.rate_limiter.acquire(blocking=False)
+    assert not await page.rate_limiter.aacquire(blocking=False)
