@@ -1,0 +1,99 @@
+"""Replaying traffic through a candidate limit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastlimit.cli.fields import role_of
+from fastlimit.cli.terminal import Failure
+from fastlimit.cli.traffic import Traffic
+from fastlimit.clock import ManualClock
+from fastlimit.limiter import Limiter
+from fastlimit.memory import MemoryStore
+from fastlimit.policies import Policy
+from fastlimit.table import DEFAULT_MAX_BYTES
+
+_BATCH = 2**17  # Ctrl-C is heard between batches.
+_BYTES_PER_HIT = 256  # several times what a hit can need, even as its key's first
+_HARDEST_HIT = 5
+
+
+@dataclass(frozen=True)
+class Candidate:
+    text: str
+    policies: tuple[Policy, ...]
+    spares: float | None = None  # for a suggestion, the share of clients that it was chosen to spare
+
+    @classmethod
+    def parse(cls, text: str, spares: float | None = None) -> "Candidate":
+        return cls(text, Limiter(text).policies, spares)
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(policy.per for policy in self.policies if policy.per is not None))
+
+    def role(self, policy: Policy) -> str:
+        return role_of(policy.per, self.names)
+
+
+@dataclass(frozen=True)
+class Client:
+    client: str
+    requests: int
+    refused: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Its clients are the keys of the candidate's first policy."""
+
+    candidate: Candidate
+    admitted: int
+    refused: int
+    field: str
+    clients: int
+    clients_refused: int
+    hardest_hit: list[Client]
+
+
+def replay(traffic: Traffic, candidate: Candidate) -> Outcome:
+    numbers, names, field = traffic.clients[candidate.role(candidate.policies[0])]
+    requests = np.bincount(numbers)
+    refusals = np.bincount(numbers[~_decide(traffic, candidate)], minlength=len(names))
+    refused_clients = np.flatnonzero(refusals)
+    hardest = refused_clients[np.argsort(-refusals[refused_clients], kind="stable")[:_HARDEST_HIT]]
+    refused = int(refusals.sum())
+    return Outcome(
+        candidate,
+        admitted=len(numbers) - refused,
+        refused=refused,
+        field=field,
+        clients=len(names),
+        clients_refused=len(refused_clients),
+        hardest_hit=[Client(names[at], int(requests[at]), int(refusals[at])) for at in hardest.tolist()],
+    )
+
+
+def _decide(traffic: Traffic, candidate: Candidate) -> NDArray[np.bool_]:
+    """Whether each request is admitted. The store could hold them all, but takes only the memory that it needs."""
+    times = traffic.times
+    room = DEFAULT_MAX_BYTES + len(times) * len(candidate.policies) * _BYTES_PER_HIT
+    limiter = Limiter(*candidate.policies, store=MemoryStore(min(room, 2**40)), clock=ManualClock())
+    admitted = np.empty(len(times), np.bool_)
+    for start in range(0, len(times), _BATCH):
+        rows = slice(start, start + _BATCH)
+        admitted[rows] = limiter.allow_many(_keys(traffic, candidate, rows), at=times[rows])
+    if limiter.stats().overflowed:
+        raise Failure(f"there is not enough memory to replay {candidate.text!r} exactly")
+    return admitted
+
+
+def _keys(traffic: Traffic, candidate: Candidate, rows: slice) -> Any:
+    columns = {policy.per: traffic.clients[candidate.role(policy)].numbers[rows] for policy in candidate.policies}
+    if len(columns) == 1:
+        return columns.popitem()[1]
+    return [
+        dict(zip(columns, row, strict=True)) for row in zip(*(keys.tolist() for keys in columns.values()), strict=True)
+    ]

@@ -1,0 +1,67 @@
+"""Numbering the clients in a log, grouped as ClientIP groups them."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fastlimit.cli.terminal import Failure
+from fastlimit.http.client_ip import _PRIVATE, ClientIP
+
+MAX_KEYS = 5_000_000
+MAX_KEY_BYTES = 2**29  # of all the different keys together
+
+_NO_ADDRESS = "240.0.0.0"  # a reserved address, which no client has
+_ADDRESS_AND_TEXT = re.compile(r"[0-9]+\.[0-9.]+:[0-9]*[^0-9]")
+
+
+class Clients(NamedTuple):
+    numbers: NDArray[np.uint32]  # for each request, a place in `names`
+    names: pl.Series  # sorted
+    field: str  # where the log has them
+
+
+class Grouping:
+    """A field's text as a key. In a list of addresses, the client is the last that is neither private nor a proxy."""
+
+    def __init__(self, proxies: Iterable[str] = (), ipv6_prefix: int = 56) -> None:
+        self.client_ip = ClientIP([_NO_ADDRESS, *_PRIVATE, *proxies], ipv6_prefix)
+
+    def __call__(self, text: str) -> str:
+        if "," not in text and _ADDRESS_AND_TEXT.match(text):  # ClientIP would drop the text as a port.
+            return text
+        key: str = self.client_ip({"REMOTE_ADDR": _NO_ADDRESS, "HTTP_X_FORWARDED_FOR": text})
+        return text if key == _NO_ADDRESS else key
+
+
+class Keys:
+    """Collects a column of keys, and keeps each different text once."""
+
+    def __init__(self) -> None:
+        self.fields: dict[str, None] = {}  # an ordered set
+        self.texts = pl.Categories.random()
+        self.parts: list[pl.Series] = []
+        self.count = self.bytes = 0
+
+    def add(self, field: str, texts: pl.Series) -> None:
+        self.fields[field] = None
+        part = texts.cast(pl.Categorical(self.texts))
+        self.parts.append(part)
+        new = part.filter(part.to_physical() >= self.count).unique().cast(pl.String)
+        self.count += len(new)
+        self.bytes += int(new.str.len_bytes().sum())
+        if self.count > MAX_KEYS:
+            raise Failure(f"a replay takes at most {MAX_KEYS:,} different keys")
+        if self.bytes > MAX_KEY_BYTES:
+            raise Failure(f"a replay takes at most {MAX_KEY_BYTES // 2**20} MiB of different keys")
+
+    def grouped(self, group: Grouping, order: NDArray[np.intp]) -> Clients:
+        keys = self.texts.to_series().head(self.count)
+        groupable = keys.str.contains("[:,]").arg_true()  # A plain IPv4 address is already its own key.
+        keys.scatter(groupable, pl.Series(map(group, keys[groupable]), dtype=pl.String))
+        numbers = (keys.rank("dense") - 1).to_numpy()
+        rows = pl.concat(self.parts).to_physical().to_numpy()
+        return Clients(numbers[rows[order]], keys.unique().sort(), " or ".join(self.fields))

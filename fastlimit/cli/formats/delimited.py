@@ -1,0 +1,97 @@
+"""Rows under a header, with commas, semicolons, tabs or bars between their cells."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import polars as pl
+
+from fastlimit.cli.fields import MAX_FIELDS, Wanted
+from fastlimit.cli.formats.base import numbered
+from fastlimit.cli.source import MAX_LINE, Block
+
+_HEADER_LINES = 20  # how far down the header may be
+
+
+class Csv:
+    def __init__(self, line: str, number: int, delimiter: str) -> None:
+        self.header, self.delimiter = number, delimiter
+        self.fields = [name.strip() for name in self._cells(line)]
+
+    @classmethod
+    def find(cls, block: Block, wanted: Wanted) -> Self | None:
+        """The reading whose header has the most of what is wanted, and then the most fields."""
+        csv.field_size_limit(MAX_LINE)
+        readings = (
+            cls(line, number, delimiter)
+            for number, line in enumerate(block.lines.head(_HEADER_LINES), block.start)
+            for delimiter in ",;\t|"
+            if not line.lstrip().startswith("{")
+        )
+        tables = (table for table in readings if 1 < len(table.fields) <= MAX_FIELDS)
+        return max(tables, key=lambda table: (wanted.recognises(table.fields), len(table.fields)), default=None)
+
+    def read(self, blocks: Iterable[Block], chosen: dict[str, str]) -> Iterator[pl.DataFrame]:
+        places = {role: self.fields.index(field) for role, field in chosen.items()}
+        is_row = (pl.col("number") != self.header) & (pl.col("text").str.strip_chars(self.delimiter) != "")
+        unfinished = None
+        for block in blocks:
+            if unfinished:
+                block, unfinished = Block(f"{unfinished.text}\n{block.text}", unfinished.start), None
+            if self._is_tidy(block):
+                table = self._parse_tidy(block, places)
+            else:
+                table, unfinished = self._parse(block, places, is_last=False)
+            yield table.filter(is_row)
+        if unfinished:
+            yield self._parse(unfinished, places, is_last=True)[0].filter(is_row)
+
+    def _is_tidy(self, block: Block) -> bool:
+        """Whether each line is one row. Polars is several times quicker than `csv`, but cannot skip a broken one."""
+        cell = f'(?:"(?:[^"]|"")*"|[^"{self.delimiter}]*)'
+        return block.lines.str.contains(f"^{cell}(?:[{self.delimiter}]{cell})*$").all()
+
+    def _parse_tidy(self, block: Block, places: dict[str, int]) -> pl.DataFrame:
+        header = self.delimiter.join(map(str, range(len(self.fields))))
+        cells = pl.read_csv(
+            f"{header}\n{block.text}\n".encode(),
+            separator=self.delimiter,
+            columns=[str(place) for place in set(places.values())],
+            infer_schema=False,
+            truncate_ragged_lines=True,
+        )
+        return numbered(block).with_columns(**{role: cells[str(place)] for role, place in places.items()})
+
+    def _parse(self, block: Block, places: dict[str, int], *, is_last: bool) -> tuple[pl.DataFrame, Block | None]:
+        """A quoted cell may span lines, so the block's last row may be left over for the next block."""
+        lines = block.text.split("\n")
+        reader = self._reader(line + "\n" for line in lines)
+        starts: list[int] = []
+        columns: dict[str, list[str | None]] = {role: [] for role in places}
+
+        def keep(at: int, row: list[str]) -> None:
+            starts.append(at)
+            for role, place in places.items():
+                columns[role].append(row[place] if place < len(row) else None)
+
+        unfinished = None
+        while (start := reader.line_num) < len(lines):
+            try:
+                keep(start, next(reader))
+            except csv.Error:
+                if not is_last and reader.line_num == len(lines) and len(rest := "\n".join(lines[start:])) <= MAX_LINE:
+                    unfinished = Block(rest, block.start + start)
+                else:  # A quote that never closes costs only its own line.
+                    for at in range(start, reader.line_num):
+                        keep(at, self._cells(lines[at]))
+        cells = [pl.Series(role, column, pl.String) for role, column in columns.items()]
+        return numbered(block)[pl.Series(starts, dtype=pl.UInt32)].hstack(cells), unfinished
+
+    def _cells(self, line: str) -> list[str]:
+        try:
+            return list(next(self._reader([line])))
+        except csv.Error:
+            return []
+
+    def _reader(self, lines: Iterable[str]) -> Any:
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)

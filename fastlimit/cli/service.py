@@ -1,0 +1,99 @@
+"""One key of a running service, whose limiter is imported."""
+
+import math
+import pkgutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from fastlimit._core import Decision
+from fastlimit.cli.terminal import Failure, say, tabulate
+from fastlimit.errors import StoreError
+from fastlimit.limiter import Limiter
+from fastlimit.redis import RedisStore
+
+
+@dataclass(frozen=True)
+class ServiceKey:
+    limiter: Limiter
+    key: Any
+
+    def usage(self) -> None:
+        decisions = self.limiter.usage(self.key)
+        tabulate(["Policy", "Remaining", "Next hit", "All back"], map(_row, decisions))
+
+    def reset(self) -> None:
+        self.limiter.reset(self.key)
+        say(f"Reset {self.key!r}.")
+
+    def pause(self, seconds: float) -> None:
+        self.limiter.pause(self.key, seconds=seconds)
+        say(f"Paused {self.key!r} for at least {_duration(seconds)}.")
+
+
+@contextmanager
+def find(target: str, words: Sequence[str], *, app_dir: str, as_tuple: bool) -> Iterator[ServiceKey]:
+    limiter = _import(target, app_dir)
+    try:
+        yield ServiceKey(limiter, _key(limiter, words, as_tuple=as_tuple))
+    except (StoreError, ValueError) as error:
+        raise Failure(str(error)) from error
+
+
+def _import(target: str, app_dir: str) -> Limiter:
+    module, _, attribute = target.partition(":")
+    if not (module and attribute):
+        raise Failure(f"expected a module and its limiter, as in app.limits:login, not {target!r}")
+    sys.path.insert(0, app_dir)
+    try:
+        with redirect_stdout(sys.stderr):
+            limiter = pkgutil.resolve_name(target)
+    except Exception as error:  # The service's own code runs here.
+        raise Failure(f"cannot import {target}: {type(error).__name__}: {error}") from error
+    if not isinstance(limiter, Limiter):
+        raise Failure(f"{target} is a {type(limiter).__name__}, not a Limiter")
+    if not (limiter._store and limiter._store._spans_processes):
+        raise Failure(
+            f"{target} keeps its counts in one process's memory, or not at all, so no command can reach them. "
+            'Give it a name and a store such as "shared://myapp" or "redis://host"'
+        )
+    if isinstance(limiter._store, RedisStore):  # Any other `on_error` would report a failure as a success.
+        limiter._store._on_error = "raise"
+        return Limiter(*limiter.policies, name=limiter.name, store=limiter._store)
+    return limiter
+
+
+def _key(limiter: Limiter, words: Sequence[str], *, as_tuple: bool) -> Any:
+    names = list(dict.fromkeys(policy.per for policy in limiter.policies if policy.per))
+    parts: dict[str | None, list[str]] = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if equals and name in names:
+            parts.setdefault(name, []).append(text)
+        elif len(names) > 1:
+            raise Failure(f"this limiter's keys have names, so write {' or '.join(f'{n}=KEY' for n in names)}")
+        else:
+            parts.setdefault(names[0] if names else None, []).append(word)
+    if not as_tuple and len(parts) < len(words):
+        raise Failure("give one key, or --tuple if these are the parts of one")
+    keys = {name: tuple(texts) if as_tuple and len(texts) > 1 else texts[0] for name, texts in parts.items()}
+    return keys if names else keys[None]
+
+
+def _row(decision: Decision) -> list[str]:
+    wait = (
+        "now" if decision else "never" if math.isinf(decision.retry_after) else f"in {_duration(decision.retry_after)}"
+    )
+    return [
+        str(decision.policy),
+        f"{decision.remaining:,} of {decision.limit:,}",
+        f"paused, {wait}" if decision.reason == "paused" else wait,
+        f"in {_duration(decision.reset_after)}" if decision.reset_after else "now",
+    ]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds < 60 else str(timedelta(seconds=math.ceil(seconds)))
