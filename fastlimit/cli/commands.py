@@ -33,7 +33,9 @@ def fastlimit() -> None:
 @click.option("--key", metavar="FIELD", help="The field that tells clients apart.")
 @click.option("--time", metavar="FIELD", help="The field that holds the time.")
 @click.option("--time-format", metavar="FORMAT", help="As in '%d/%m/%Y %H:%M:%S'; or s, ms, us or ns.")
-@click.option("--proxy", "proxies", multiple=True, metavar="NETWORK", help="Your proxies, where a log lists several addresses.")
+@click.option(
+    "--proxy", "proxies", multiple=True, metavar="NETWORK", help="Your proxies, where a log lists several addresses."
+)
 @click.option("--ipv6-prefix", default=56, metavar="BITS", help="How much of an IPv6 address is the client (56).")
 @click.option("--plot", type=Path, metavar="FILE", help="Draw the clients' peak rates in a .png, .svg or .pdf.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -42,6 +42,7 @@ def test_a_log_reads_the_same_however_it_was_saved(replay, log, saved_as):
     [
         (access_line(rest='"-" 408 -'), "203.0.113.1"),
         (access_line(rest='"" 400 0 "-" "-" rt=0.1 [upstream]'), "203.0.113.1"),
+        (access_line(rest='"GET /?fields=id,time,user,name HTTP/1.1" 200 5'), "203.0.113.1"),
         (access_line(user="Ann Lee"), "203.0.113.1"),
         (access_line(user="ann").replace(" - ann", " ident ann"), "203.0.113.1"),
         (access_line(user='""'), "203.0.113.1"),

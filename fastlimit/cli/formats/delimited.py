@@ -7,6 +7,7 @@ from typing import Any, Self
 import polars as pl
 
 from fastlimit.cli.fields import MAX_FIELDS, Wanted
+from fastlimit.cli.formats.access import AccessLog
 from fastlimit.cli.formats.base import numbered
 from fastlimit.cli.source import MAX_LINE, Block
 
@@ -25,8 +26,8 @@ class Csv:
         readings = (
             cls(line, number, delimiter)
             for number, line in enumerate(block.lines.head(_HEADER_LINES), block.start)
+            if not (line.lstrip().startswith("{") or AccessLog.count(pl.Series([line])))  # A URL may list such names.
             for delimiter in ",;\t|"
-            if not line.lstrip().startswith("{")
         )
         tables = (table for table in readings if 1 < len(table.fields) <= MAX_FIELDS)
         return max(tables, key=lambda table: (wanted.recognises(table.fields), len(table.fields)), default=None)
