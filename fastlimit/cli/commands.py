@@ -10,6 +10,8 @@ import click
 
 from fastlimit.cli import service
 
+_PAUSE = click.FloatRange(0, 366 * 86_400, min_open=True)
+
 
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
@@ -80,7 +82,7 @@ def reset(**arguments: Any) -> None:
 
 
 @_key_command
-@click.option("--seconds", type=click.FloatRange(0, min_open=True), required=True, metavar="N", help="For how long.")
+@click.option("--seconds", type=_PAUSE, required=True, metavar="N", help="For how long, up to 366 days.")
 def pause(seconds: float, **arguments: Any) -> None:
     """Refuse a key for a while, in every process."""
     with service.find(**arguments) as key:
