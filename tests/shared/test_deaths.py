@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 from fastlimit import FixedWindow, Limiter, ManualClock, SharedStore, SlidingLog, SlidingWindow, TokenBucket
-from fastlimit._core import key_bytes
 from tests.shared.processes import fork, only_file, until_killed
 
 POLICIES = {
@@ -81,7 +80,7 @@ def test_a_kill_after_each_write(tmp_path, policies, operation):
         """With a bookmark, it follows an update if that was published."""
         store = SharedStore(tmp_path / directory, max_bytes=30_000)
         limiter = Limiter.__new__(Limiter)
-        limiter._attach(store._open(tuple(policies("10/hour")), "n", clock, bookmark), "n", store)
+        limiter._attach(store._open(tuple(policies("10/hour")), "n", clock, bookmark), "n", store, None)
         return limiter
 
     limiter, tickets = attach("live"), []
@@ -94,7 +93,7 @@ def test_a_kill_after_each_write(tmp_path, policies, operation):
     job = {
         "rebuild": lambda: limiter.allow_many(crowd),
         "update": lambda: backend.update(slower),
-        "hits": lambda: (limiter.allow(keys[0]), limiter.allow(keys[0]), backend.reset(key_bytes("other"))),
+        "hits": lambda: (limiter.allow(keys[0]), limiter.allow(keys[0]), backend.reset(None, b"other")),
         "refund": lambda: backend.settle(tickets[-4], costs),
         "earlier refund": lambda: backend.settle(tickets[4], costs),
     }[operation]
@@ -109,6 +108,8 @@ def test_a_kill_after_each_write(tmp_path, policies, operation):
         left.unlink(missing_ok=True)
         left.touch(0o600)
         left.write_bytes(state)
+        clock = ManualClock()
+        clock.advance(ns=4)
         survivor = attach("left", bookmark)
         assert [survivor.peek(key).remaining for key in keys[1:]] == [4] * 3
         assert survivor.peek(keys[0]).remaining in {"hits": (2, 3, 4), "rebuild": (4,), "update": (4,)}.get(
@@ -119,7 +120,6 @@ def test_a_kill_after_each_write(tmp_path, policies, operation):
         assert [survivor.peek(key).remaining for key in keys[1:]] == [14] * 3
         clock.advance(86_400)  # A total that no longer matched its entries would show once those have expired.
         assert [survivor.peek(key).remaining for key in keys] == [20] * 4
-        clock.advance(ns=4 - clock.now_ns)
 
 
 def test_kills_while_creating_the_file(tmp_path):
