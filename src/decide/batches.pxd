@@ -5,14 +5,14 @@ from libc.stdint cimport uint8_t, uint64_t
 from algorithms.rules cimport Slot
 from base cimport integers
 from base.arithmetic cimport NEVER
-from base.atomics cimport raise_to, unlikely
+from base.atomics cimport load, raise_to, unlikely
 from base.integers cimport Integers
 from decide cimport fast_path, locked_path
 from decide.fast_path cimport Lookup
 from decide.outcomes cimport UNDECIDED, Request, Verdict
 from hashing cimport fingerprint
 from hashing.fingerprint cimport Secrets
-from table cimport file_format
+from table cimport file_format, sweep
 from table.locks cimport Caller
 from table.shards cimport Shard, Table, prefetch_home, read_clock, shard_at
 
@@ -59,6 +59,8 @@ cdef inline Py_ssize_t run(
         for offset in range(size):
             if work.times:
                 raise_to(<uint64_t*>table.clock, work.times[start + offset])
+                if start + offset:
+                    sweep.put_off(table, load(table.clock))
             request = Request(fingerprints + offset * names, costs, True, NEVER, reading, 0)
             if lock_free:
                 verdict = fast_path.decide_counter(table, lookups[offset], request, NULL)

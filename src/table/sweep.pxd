@@ -23,6 +23,11 @@ cdef inline void __fastcall if_due(Table* table, uint64_t now) noexcept nogil:
         next_shard(table, now)
 
 
+cdef inline void __fastcall put_off(Table* table, uint64_t now) noexcept nogil:
+    """For a batch's event times, after the first. A day of them can pass in a moment, and would be mostly sweeps."""
+    store(&table.header.sweep_at, now + 1)
+
+
 cdef inline void next_shard(Table* table, uint64_t now) noexcept nogil:
     cdef uint64_t step, index, due = load(&table.header.sweep_at)
     cdef bint found
