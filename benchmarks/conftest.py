@@ -8,7 +8,18 @@ import pytest
 
 from benchmarks.results import Result, as_markdown, save
 
-SECTIONS = ["grid", "memory", "shapes", "shared", "waiting", "redis", "http", "outbound", "replay"]  # in the docs' order
+SECTIONS = [
+    "grid",
+    "memory",
+    "shapes",
+    "tenants",
+    "shared",
+    "waiting",
+    "redis",
+    "http",
+    "outbound",
+    "replay",
+]  # in the docs' order
 
 _results = []
 

@@ -95,12 +95,12 @@ class _Bucket:
         """Gives back no more than the least that the key has owed since the hit, or it would create permits."""
         if not isinstance(self.policy, TokenBucket):
             return
-        if self.changes != hit.changes:  # It may have refilled at the fastest of the rates. The factor covers rounding.
+        if self.changes > hit.changes:  # It may have refilled at the fastest of the rates. The factor covers rounding.
             fastest = max(self.fastest, hit.fastest, _speed(hit.alone.policy))
             still_owed = hit.cost - math.ceil(fastest * (self.now - hit.time) * (1 + 1e-14))
             if (given := min(Fraction(min(amount, still_owed)), self.used)) > 0:
                 self.give_back(given, is_noted=True)
-        elif (self.policy.rate, self.is_own) == (hit.alone.policy.rate, hit.alone.is_own):
+        elif (self.changes, self.policy.rate, self.is_own) == (hit.changes, hit.alone.policy.rate, hit.alone.is_own):
             refunded_since = self.refunded - hit.after.refunded
             debt_at_hit = max(hit.after.used - refunded_since, Fraction(0)) if refunded_since >= 0 else Fraction(0)
             if given := min(Fraction(amount), max(hit.alone.used, debt_at_hit), self.used):
@@ -384,15 +384,20 @@ class _Backend(Backend):
     def update(self, policies: tuple[Policy, ...]) -> None:
         with _lock:
             now, old, self._policies = self.now(), self._policies, policies
+            # A calendar's window that is open stays so, as a caller in another zone may have opened it.
+            changed = [
+                new != before and not (new._is_calendar and new.rate.period_ns == before.rate.period_ns)
+                for new, before in zip(policies, old, strict=True)
+            ]
             # Rounding goes against the key: it owes more, and can be refunded less.
             for (index, _), account in self.counts.accounts.items():
                 account.advance(now)
-                if policies[index] != old[index]:
+                if changed[index]:
                     account.update(policies[index], math.ceil)
             for ticket in self.counts.tickets:
                 for index, hit in ticket.hits.items():
                     hit.advance(now)
-                    if policies[index] != old[index]:
+                    if changed[index]:
                         hit.update(policies[index], math.floor)
 
     def stats(self) -> tuple[int, int, int]:

@@ -229,10 +229,11 @@ cdef inline Refund work_out(const View* view, const Receipt* receipt, uint64_t c
 cdef inline void refund_bucket(View* view, const Receipt* receipt, uint64_t charged, uint64_t cost) noexcept nogil:
     """It gives nothing back if the refund cannot be noted."""
     cdef Notes* noted = counter.notes_of(view.slot, view.region, view.now)
-    if noted and noted.changes != receipt.changes:
+    cdef uint64_t changes = noted.changes if noted else 0  # It falls only once the key has been as good as new.
+    if changes > receipt.changes:
         cost = min(cost, notes.still_owed(view.rule, noted, receipt, charged, view.now))
         counter.refund_across_rates(view.rule, view.slot, noted, view.region, cost, view.now)
-    elif not is_foreign(view):
+    elif changes == receipt.changes and not is_foreign(view):
         given = work_out(view, receipt, cost)
         if given.needs_record and noted:
             notes.note_refund(view.rule, noted, view.state, given.time)

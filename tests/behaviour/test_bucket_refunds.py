@@ -70,3 +70,27 @@ def test_a_refund_stays_within_its_bounds(make, clock, seed):
             assert before - after >= min(charged - charge[1], owed)
             assert after >= debt_if_real_costs_had_been_charged()
             given_back += before - after
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_refunds_among_several_rates_create_no_permits(make, clock, seed):
+    """The debt is paid off at the rate of whoever hit last, so that is replayed with the real costs."""
+    plan, choose = make(TokenBucket("1/second", burst=60)), random.Random(seed)
+    callers = {1: plan} | {speed: plan.using(TokenBucket(f"{speed}/second", burst=60)) for speed in (2, 5)}
+    charges, unsettled, now, speed, given_back = [], [], 0, 1, 0
+    for _ in range(300):
+        go_to(clock, now := now + choose.choice([0, 0, 1, 2, 9]))
+        speed = choose.choice([speed, speed, *callers])
+        hit = callers[speed].hit(cost=(cost := choose.randint(1, 20)))
+        charges.append([now, cost * hit.allowed, speed])
+        unsettled += [(hit, charges[-1])] * hit.allowed
+        if unsettled and choose.random() < 0.4:
+            hit, charge = unsettled.pop(choose.randrange(len(unsettled)))
+            before, charge[1] = plan.peek().reset_after, choose.randrange(charge[1])
+            plan.settle(hit, charge[1])
+            debt = then = paid_at = 0
+            for time, real_cost, own_speed in charges:
+                debt, then, paid_at = max(debt - paid_at * (time - then), 0) + real_cost, time, own_speed
+            assert plan.peek().reset_after >= debt
+            given_back += before - plan.peek().reset_after
+    assert given_back > 20
