@@ -7,6 +7,7 @@ CORE := $(CYTHON) $(wildcard src/platform/*.h) setup.py
 
 # $(call install,ARGUMENTS) says nothing unless it fails.
 install = $(BIN)/python -m pip install $(1) > $(VENV)/pip.log 2>&1 || { cat $(VENV)/pip.log; exit 1; }
+free_threaded = $(BIN)/python -c 'import sys; sys.exit("t" not in sys.abiflags)'
 
 .PHONY: build demo test lint platforms bench report clean
 
@@ -15,10 +16,10 @@ demo: build
 
 build: $(VENV)/.built
 
-test: build $(VENV)/.has-test
+test: build $(VENV)/.has-test $(VENV)/.can-replay
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: build $(VENV)/.has-test $(VENV)/.has-lint
+lint: build $(VENV)/.has-test $(VENV)/.can-replay $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	PATH="$(BIN):$$PATH" cython-lint $(CYTHON)
@@ -31,7 +32,7 @@ lint: build $(VENV)/.has-test $(VENV)/.has-lint
 platforms: build $(VENV)/.has-cross
 	checks/platform/run $(VENV)
 
-bench: build $(VENV)/.has-test $(VENV)/.has-bench
+bench: build $(VENV)/.has-test $(VENV)/.can-replay $(VENV)/.has-bench
 	$(BIN)/python -m pytest benchmarks --benchmark-columns=median,iqr $(ARGS)
 
 # The docs' tables and pictures, from a fresh run.
@@ -54,9 +55,14 @@ $(VENV)/.built: $(CORE) pyproject.toml $(VENV)/.created
 	@$(call install,--editable .)
 	@touch $@
 
+# Polars has no wheel for free-threaded Python, where the tests of `replay` skip.
+$(VENV)/.can-replay: pyproject.toml $(VENV)/.created
+	@$(free_threaded) || $(call install,--group test-replay)
+	@touch $@
+
 # Importing hiredis turns the GIL back on, so a free-threaded Python tests redis-py's own parser instead.
 $(VENV)/.has-%: pyproject.toml $(VENV)/.created
 	@echo "Installing the $* dependencies"
 	@$(call install,--group $*)
-	@$(BIN)/python -c 'import sys; sys.exit("t" in sys.abiflags)' || $(BIN)/python -m pip uninstall -qqqy hiredis
+	@! $(free_threaded) || $(BIN)/python -m pip uninstall -qqqy hiredis
 	@touch $@

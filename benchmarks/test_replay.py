@@ -50,10 +50,10 @@ def write_log(tmp_path):
     path.unlink(missing_ok=True)
 
 
-def seconds_to_replay(log, requests, candidates):
-    """From starting the process to its end; the median of three runs."""
+def seconds_to_replay(log, requests, candidates, runs=3):
+    """From starting the process to its end; the median run."""
     seconds = []
-    for _ in range(3):
+    for _ in range(runs):
         start = time.perf_counter()
         report = subprocess.check_output([sys.executable, "-m", "fastlimit", "replay", log, *candidates], text=True)
         seconds.append(time.perf_counter() - start)
@@ -71,20 +71,24 @@ def test_a_million_lines(record, write_log, kind):
 
 
 def test_ten_million_lines(record, write_log):
-    seconds = seconds_to_replay(write_log("nginx", 10 * MILLION), 10 * MILLION, CANDIDATES)
+    seconds = seconds_to_replay(write_log("nginx", 10 * MILLION), 10 * MILLION, CANDIDATES, runs=1)
     record("Ten million lines of nginx, two candidates", seconds, {}, unit="s", target=20)
 
 
-@pytest.mark.parametrize("policy", ["1000/day", TokenBucket("1000/day")], ids=["a log", "a bucket"])
-def test_event_times(race, request, policy):
-    """The period is the trace's length, so that both batches keep the same keys and hits."""
+@pytest.mark.parametrize("span", ["a tenth of a second", "a day"])
+@pytest.mark.parametrize("policy", ["a log", "a bucket"])
+def test_event_times(race, policy, span):
+    """Against the same batch on the real clock. Over a day, the table also drops idle keys and takes them back."""
     keys, times = traffic(MILLION)
+    rate = "1000/day" if policy == "a log" else TokenBucket("1000/day")
+    if span != "a day":
+        times = START_NS + (times - START_NS) // 864_000
 
-    def batch(**at):
-        return len(Limiter(policy, clock=ManualClock(START_NS // 10**9)).allow_many(keys, **at))
+    def timed():
+        return len(Limiter(rate, clock=ManualClock()).allow_many(keys, at=times))
 
-    work = f"`allow_many` with `at=`, {request.node.callspec.id}"
-    race(work, lambda: batch(at=times), {"without": batch}, rounds=7, target=0.67)
+    peers = {"without": lambda: len(Limiter(rate).allow_many(keys))}
+    race(f"`allow_many` with `at=` over {span}, {policy}", timed, peers, rounds=7, target=0.67)
 
 
 def test_advance(race):

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from fastlimit import __version__
 from fastlimit.cli import service
 
 _PAUSE = click.FloatRange(0, 366 * 86_400, min_open=True)
@@ -22,7 +23,7 @@ class _Group(click.Group):
 
 
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="fastlimit-core")
+@click.version_option(__version__)
 def fastlimit() -> None:
     """Choose a rate limit from a log, or look after one key of a running service."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A key may have characters that the terminal's encoding lacks.

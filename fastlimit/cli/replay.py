@@ -69,6 +69,8 @@ def _progress() -> Progress:
 def _size(log: str) -> int | None:
     """None for a pipe or a device."""
     if log == "-":
+        if sys.stdin is None:
+            raise Failure("standard input is closed, so - names no log")
         return None
     status = os.stat(log)
     if status.st_size > MAX_TEXT:

@@ -9,6 +9,7 @@ from subprocess import PIPE
 
 import pytest
 
+from fastlimit import __version__
 from tests.cli.samples import COMMAND, START, access_line, fastlimit, table
 
 needs_replay = pytest.mark.usefixtures("worker")
@@ -50,6 +51,17 @@ def test_a_closed_pipe_ends_it_quietly(arguments):
         process.stdin.write(access_line().encode())
         process.stdin.close()
         assert (process.stderr.read(), process.wait()) == (b"", 1)
+
+
+@needs_replay
+@posix
+def test_a_closed_standard_input_is_an_error():
+    done = fastlimit("replay", "-", preexec_fn=lambda: os.close(0))
+    assert (done.returncode, done.stderr) == (1, "Error: standard input is closed, so - names no log\n")
+
+
+def test_the_version():
+    assert fastlimit("--version").stdout.split()[-1] == __version__
 
 
 @needs_replay

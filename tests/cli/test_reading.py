@@ -210,12 +210,14 @@ def test_wild_times_skew_nothing(replay):
         (ACCESS, "2024/03/15 10:00:00 [error] 7#7: oops", "is not a request"),
         (ACCESS, access_line().replace("15/Mar", "31/Feb").strip(), "has the time '31/Feb"),
         (JSON, '{"ts": 17', "is not a request"),
+        (JSON, '{"ts": 17, "ip": "a"},{"ts": 18, "ip": "b"}', "is not a request"),
+        (JSON, '{"ts": 17, "ip": }', "is not a request"),
         (JSON, "[" * 100_000, "is not a request"),
         (JSON, '{"ts": 17, "ip": null}', "has nothing in the field 'ip'"),
         (CSV, f"{START}", "has nothing in the field 'key'"),
         (CSV, f'{START},"cut sho', "is not a request"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_skipped_lines_are_counted_and_one_is_shown(replay, log, bad, why):
     replay.constants["source.BLOCK"] = 100

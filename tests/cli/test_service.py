@@ -68,6 +68,14 @@ def test_named_keys(service):
     assert app.limiter.peek({"user": "other", "org": "acme"}).reason == "paused"
 
 
+def test_places_are_shown_and_reset(service):
+    app = service("Concurrency(2, timeout=600)")
+    assert app.limiter.hit("ann")
+    assert "1 of 2 now" in app.do("usage", "ann")
+    app.do("reset", "ann")
+    assert app.limiter.usage("ann")[0].remaining == 2
+
+
 def test_named_keys_must_be_the_right_ones(shared):
     app = shared("'1/hour per user; 2/hour per org'")
     assert "write user=KEY or org=KEY" in app.error("reset", "ann")
