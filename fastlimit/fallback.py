@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Literal, NamedTuple
 
@@ -13,6 +13,7 @@ from fastlimit._core import FOREVER, HIT, Batch, Decision, Terms, make_decision
 from fastlimit.backend import Backend, CallKeys, Costs, Name
 from fastlimit.errors import BatchError, StoreError
 from fastlimit.policies import Policy
+from fastlimit.wrapper import WrapperBackend
 
 OnError = Literal["raise", "allow", "deny", "local"]
 
@@ -28,33 +29,35 @@ class _Ticket(NamedTuple):
     local: Decision | None = None
 
 
-class FallbackBackend(Backend):
+class FallbackBackend(WrapperBackend):
     def __init__(self, inner: Backend, name: str, on_error: OnError, local: Backend | None) -> None:
-        super().__init__(inner.policies, inner.clock)
-        self.inner, self.name, self.on_error, self.local = inner, name, on_error, local
-        self.spans_processes, self.logged_at = inner.spans_processes, -math.inf
+        super().__init__(inner)
+        self.name, self.on_error, self.local = name, on_error, local
+        self.logged_at = [-math.inf]  # shared with the backends that `using` makes
 
-    @property
-    def policies(self) -> tuple[Policy, ...]:
-        return self.inner.policies
+    def using(self, policies: tuple[Policy, ...]) -> "FallbackBackend":
+        local = self.local and self.local.adopt(self.local.using(policies))
+        view = FallbackBackend(self.inner.using(policies), self.name, self.on_error, local)
+        view.logged_at = self.logged_at
+        return view
 
-    def allow(self, key: CallKeys, costs: Costs) -> bool:
+    def allow(self, keys: CallKeys, costs: Costs) -> bool:
         try:
-            return self.inner.allow(key, costs)
+            return self.inner.allow(keys, costs)
         except StoreError as error:
-            return self._decide_instead(error, key, costs).allowed
+            return self._decide_instead(error, keys, costs).allowed
 
-    def decide(self, key: CallKeys, costs: Costs, terms: Terms) -> Decision:
+    def decide(self, keys: CallKeys, costs: Costs, terms: Terms) -> Decision:
         try:
-            return self.inner.decide(key, costs, terms)
+            return self.inner.decide(keys, costs, terms)
         except StoreError as error:
-            return self._decide_instead(error, key, costs, terms)
+            return self._decide_instead(error, keys, costs, terms)
 
-    async def decide_async(self, key: CallKeys, costs: Costs, terms: Terms) -> Decision:
+    async def decide_async(self, keys: CallKeys, costs: Costs, terms: Terms) -> Decision:
         try:
-            return await self.inner.decide_async(key, costs, terms)
+            return await self.inner.decide_async(keys, costs, terms)
         except StoreError as error:
-            return self._decide_instead(error, key, costs, terms)
+            return self._decide_instead(error, keys, costs, terms)
 
     def allow_many(self, batch: Batch) -> None:
         while True:
@@ -67,54 +70,73 @@ class FallbackBackend(Backend):
                 return await self.inner.allow_many_async(batch)
             await asyncio.sleep(0)  # There may have been no round trip in which the loop could run.
 
+    def usage(self, keys: CallKeys) -> tuple[Decision, ...]:
+        try:
+            return self.inner.usage(keys)
+        except StoreError as error:
+            return self._usage_instead(error, keys)
+
+    async def usage_async(self, keys: CallKeys) -> tuple[Decision, ...]:
+        try:
+            return await self.inner.usage_async(keys)
+        except StoreError as error:
+            return self._usage_instead(error, keys)
+
     def settle(self, decision: Decision, costs: Costs) -> None:
         if not self._settled_locally(decision, costs):
-            with self._logged():
-                self.inner.settle(decision, costs)
+            super().settle(decision, costs)
 
     async def settle_async(self, decision: Decision, costs: Costs) -> None:
         if not self._settled_locally(decision, costs):
-            with self._logged():
-                await self.inner.settle_async(decision, costs)
+            await super().settle_async(decision, costs)
 
     def reset(self, name: Name, key: bytes) -> None:
         if self.local:
             self.local.reset(name, key)
-        with self._logged():
-            self.inner.reset(name, key)
+        super().reset(name, key)
 
     async def reset_async(self, name: Name, key: bytes) -> None:
         if self.local:
             await self.local.reset_async(name, key)
-        with self._logged():
-            await self.inner.reset_async(name, key)
+        await super().reset_async(name, key)
+
+    def pause(self, name: Name, key: bytes, duration_ns: int) -> None:
+        self._pause_locally(name, key, duration_ns)
+        self.inner.pause(name, key, duration_ns)  # A ban must not be lost in silence, so this may raise.
+
+    async def pause_async(self, name: Name, key: bytes, duration_ns: int) -> None:
+        self._pause_locally(name, key, duration_ns)
+        await self.inner.pause_async(name, key, duration_ns)
+
+    def claim(self, name: Name, key: bytes | None, rank: int, duration_ns: int) -> None:
+        with self.changing(None):
+            self.inner.claim(name, key, rank, duration_ns)
+
+    async def claim_async(self, name: Name, key: bytes | None, rank: int, duration_ns: int) -> None:
+        with self.changing(None):
+            await self.inner.claim_async(name, key, rank, duration_ns)
 
     def clear(self) -> None:
         if self.local:
             self.local.clear()
-        with self._logged():
-            self.inner.clear()
+        super().clear()
 
     async def clear_async(self) -> None:
         if self.local:
             await self.local.clear_async()
-        with self._logged():
-            await self.inner.clear_async()
+        await super().clear_async()
 
     def update(self, policies: tuple[Policy, ...]) -> None:
         for backend in filter(None, (self.inner, self.local)):
             backend.update(policies)
 
-    def stats(self) -> tuple[int, int, int]:
-        return self.inner.stats()
-
     def _log(self, error: StoreError) -> None:
-        if monotonic() - self.logged_at >= _LOG_INTERVAL:
-            self.logged_at = monotonic()
+        if monotonic() - self.logged_at[0] >= _LOG_INTERVAL:
+            self.logged_at[0] = monotonic()
             _log.warning("limiter %r applies on_error=%r: %s", self.name, self.on_error, str(error))
 
     @contextmanager
-    def _logged(self) -> Iterator[None]:
+    def changing(self, keys: CallKeys | None) -> Iterator[None]:
         try:
             yield
         except StoreError as error:
@@ -136,13 +158,24 @@ class FallbackBackend(Backend):
             self.local.settle(ticket.local, costs)
         return isinstance(ticket, _Ticket)
 
-    def _decide_instead(self, error: StoreError, key: CallKeys, costs: Costs, terms: Terms = HIT) -> Decision:
+    def _pause_locally(self, name: Name, key: bytes, duration_ns: int) -> None:
+        if self.local:
+            with suppress(StoreError):  # Memory that is full must not keep the pause from the server.
+                self.local.pause(name, key, duration_ns)
+
+    def _decide_instead(self, error: StoreError, keys: CallKeys, costs: Costs, terms: Terms = HIT) -> Decision:
         self._log(error)
         if self.local:
-            hit = self.local.decide(key, costs, terms)
-            times = hit._wait_ns, round(hit.reset_after * SECOND), hit._delay_ns
-            return make_decision(hit.policy, hit.limit, hit.remaining, *times, _Ticket(hit), "store_error")
-        policies = self.policies
+            return _relabelled(self.local.decide(keys, costs, terms))
+        return self._uncounted(self.policies, costs)
+
+    def _usage_instead(self, error: StoreError, keys: CallKeys) -> tuple[Decision, ...]:
+        self._log(error)
+        if self.local:
+            return tuple(map(_relabelled, self.local.usage(keys)))
+        return tuple(self._uncounted((policy,), (1,)) for policy in self.policies)
+
+    def _uncounted(self, policies: tuple[Policy, ...], costs: Costs) -> Decision:
         for policy, cost in zip(policies, costs, strict=True):
             if cost > policy.limit:
                 return make_decision(policy, policy.limit, 0, FOREVER, 0, 0)
@@ -152,3 +185,10 @@ class FallbackBackend(Backend):
             )
         least = min(policies, key=lambda policy: policy.limit)
         return make_decision(least, least.limit, least.limit, 0, 0, 0, _Ticket(), "store_error")
+
+
+def _relabelled(local: Decision) -> Decision:
+    numbers = local.limit, local.remaining, local._wait_ns, local._reset_ns, local._delay_ns
+    return make_decision(
+        local.policy, *numbers, _Ticket(local), "paused" if local.reason == "paused" else "store_error"
+    )

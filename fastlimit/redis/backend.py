@@ -1,7 +1,7 @@
 """One limiter's verbs on Redis. Each is written once, as steps that a thread or an event loop runs."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,18 +10,29 @@ from fastlimit.backend import Backend, CallKeys, Costs, Name
 from fastlimit.errors import BatchError, StoreError
 from fastlimit.policies import Policy
 from fastlimit.redis.client.commands import Failure, command
-from fastlimit.redis.client.loops import LoopConnections
-from fastlimit.redis.client.routing import Router, Steps
+from fastlimit.redis.client.routing import Message, Router, Steps
 from fastlimit.redis.client.threads import ThreadConnections
-from fastlimit.redis.codec import ALLOW, FETCH, HIT, PEEK, Codec, Request, corrections, failure, undoing, verdict
+from fastlimit.redis.codec import (
+    ALLOW,
+    CLAIM,
+    FETCH,
+    HIT,
+    PAUSE,
+    PEEK,
+    Codec,
+    Request,
+    corrections,
+    failure,
+    undoing,
+    verdict,
+)
 from fastlimit.redis.earlier import ask_with_earlier
 from fastlimit.redis.names import label_of
 from fastlimit.redis.pipeline import Pipeline
+from fastlimit.redis.signals import Signals, topic_of
 
-_VALUES_PER_TRIP = 256
 _SCAN_STEP = b"1000"
-# Some proxies place a script by its first name, so this gets the same names as a decision. It skips the global ones.
-_RESET = b"for i = ARGV[1] + 1, #KEYS do redis.call('UNLINK', KEYS[i]) end return 1"
+_UNLINK = b"for i = ARGV[1] + 0, #KEYS do redis.call('UNLINK', KEYS[i]) end return 1"  # from that one on
 
 
 class RedisBackend(Backend):
@@ -29,15 +40,20 @@ class RedisBackend(Backend):
 
     spans_processes = True
 
-    def __init__(self, codec: Codec, router: Router, threads: ThreadConnections, loops: LoopConnections) -> None:
+    def __init__(
+        self, codec: Codec, router: Router, threads: ThreadConnections, pipeline: Pipeline, signals: Signals
+    ) -> None:
         super().__init__(codec.layout.policies, codec.clock)
-        self.first_codec, self.router, self.threads, self.loops = codec, router, threads, loops
-        self.requests_per_trip = _VALUES_PER_TRIP // self.policy_count
-        self.pipeline = Pipeline(loops, self.requests_per_trip, router.timeout)
+        self.first_codec, self.router, self.threads, self.loops = codec, router, threads, pipeline.loops
+        self.pipeline, self.signals = pipeline, signals
 
     @property
     def policies(self) -> tuple[Policy, ...]:
         return self.first_codec.layout.policies
+
+    def using(self, policies: tuple[Policy, ...]) -> "RedisBackend":
+        codec = Codec(self.codec().layout.using(policies), self.clock)
+        return RedisBackend(codec, self.router, self.threads, self.pipeline, self.signals)
 
     def codec(self) -> Codec:
         codec = self.first_codec
@@ -45,19 +61,17 @@ class RedisBackend(Backend):
             codec = codec.successor
         return codec
 
-    def allow(self, key: CallKeys, costs: Costs) -> bool:
-        return verdict(self.threads.run(self.ask([Request(self.codec(), ALLOW, label_of(key[0]), costs)]))[0])
+    def allow(self, keys: CallKeys, costs: Costs) -> bool:
+        return verdict(self.threads.run(self.ask([Request(self.codec(), ALLOW, keys, label_of(keys[0]), costs)]))[0])
 
-    def decide(self, key: CallKeys, costs: Costs, terms: Terms) -> Decision:
-        request = Request(
-            self.codec(), HIT if terms.consume else PEEK, label_of(key[0]), costs, terms.max_delay_ns, key
-        )
+    def decide(self, keys: CallKeys, costs: Costs, terms: Terms) -> Decision:
+        verb = HIT if terms.consume else PEEK
+        request = Request(self.codec(), verb, keys, label_of(keys[0]), costs, terms.max_delay_ns, terms.rank)
         return request.codec.decision(request, self.threads.run(self.ask([request]))[0])
 
-    async def decide_async(self, key: CallKeys, costs: Costs, terms: Terms) -> Decision:
-        request = Request(
-            self.codec(), HIT if terms.consume else PEEK, label_of(key[0]), costs, terms.max_delay_ns, key
-        )
+    async def decide_async(self, keys: CallKeys, costs: Costs, terms: Terms) -> Decision:
+        verb = HIT if terms.consume else PEEK
+        request = Request(self.codec(), verb, keys, label_of(keys[0]), costs, terms.max_delay_ns, terms.rank)
         reply = self.pipeline.post(self.ask, request)
         try:
             return request.codec.decision(request, await reply)
@@ -66,6 +80,14 @@ class RedisBackend(Backend):
                 for refund in undoing(request, reply.result()):
                     self.pipeline.post(self.ask, refund)
             raise
+
+    def usage(self, keys: CallKeys) -> tuple[Decision, ...]:
+        request = Request(self.codec(), PEEK, keys, label_of(keys[0]), (1,) * self.policy_count)
+        return request.codec.usage(request, self.threads.run(self.ask([request]))[0])
+
+    async def usage_async(self, keys: CallKeys) -> tuple[Decision, ...]:
+        request = Request(self.codec(), PEEK, keys, label_of(keys[0]), (1,) * self.policy_count)
+        return request.codec.usage(request, await self.pipeline.post(self.ask, request))
 
     def allow_many(self, batch: Batch) -> None:
         self.threads.run(self.allowing(batch))
@@ -85,10 +107,31 @@ class RedisBackend(Backend):
             verdict(await asyncio.shield(reply))
 
     def reset(self, name: Name, key: bytes) -> None:
-        self.threads.run(self.resetting(key))
+        self.threads.run(self.resetting(name, key))
 
     async def reset_async(self, name: Name, key: bytes) -> None:
-        await self.loops.run(self.resetting(key))
+        await self.loops.run(self.resetting(name, key))
+
+    def pause(self, name: Name, key: bytes, duration_ns: int) -> None:
+        self.threads.run(self.pausing(name, key, duration_ns))
+
+    async def pause_async(self, name: Name, key: bytes, duration_ns: int) -> None:
+        await self.loops.run(self.pausing(name, key, duration_ns))
+
+    def claim(self, name: Name, key: bytes | None, rank: int, duration_ns: int) -> None:
+        self.threads.run(self.claiming(name, key, rank, duration_ns))
+
+    async def claim_async(self, name: Name, key: bytes | None, rank: int, duration_ns: int) -> None:
+        await self.loops.run(self.claiming(name, key, rank, duration_ns))
+
+    def topic(self, name: Name, key: bytes | None) -> int:
+        return topic_of(name, key)
+
+    def freed(self, cursor: Any) -> tuple[object, Collection[int] | None]:
+        try:
+            return self.threads.run(self.signals.reading(cursor))
+        except TypeError as error:  # The store's client works only with asyncio.
+            raise StoreError(str(error)) from error
 
     def clear(self) -> None:
         self.threads.run(self.clearing())
@@ -105,9 +148,21 @@ class RedisBackend(Backend):
 
     def ask(self, requests: Sequence[Request]) -> Steps[list[Any]]:
         """Each request is a script call of its own, since any address may lead to a sharded service or a proxy."""
-        slot = self.router.slot
-        messages = [(slot(each.codec.tag or each.label), each.codec.command(each)) for each in requests]
-        replies = yield from self.router.send(messages)
+        slot, messages, freed, has_calendar = self.router.slot, [], [], False
+        for each in requests:
+            messages.append((place := slot(each.codec.tag or each.label), each.codec.command(each)))
+            has_calendar |= each.codec.has_calendar
+            if each.hit:
+                freed += [(place, topic) for topic in self._refunded(each)]
+        if freed:
+            replies = (yield from self.router.send(messages + self.signals.telling(freed)))[: len(messages)]
+        else:
+            replies = yield from self.router.send(messages)
+        if has_calendar:
+            missed = [index for index, each in enumerate(requests) if each.codec.corrects_clock(replies[index])]
+            again = [(messages[index][0], requests[index].codec.command(requests[index])) for index in missed]
+            for index, reply in zip(missed, (yield from self.router.send(again)), strict=True):
+                replies[index] = reply
         if FETCH in replies:
             indices = [index for index, reply in enumerate(replies) if reply == FETCH]
             seeded = yield from ask_with_earlier(self.router, [requests[index] for index in indices])
@@ -115,26 +170,63 @@ class RedisBackend(Backend):
                 replies[index] = reply
         return replies
 
+    def _refunded(self, refund: Request) -> Iterator[int]:
+        for policy, cost in zip(self.policies, refund.costs, strict=True):
+            if cost:
+                yield topic_of(policy.per, refund.keys[self.names.index(policy.per)] if policy.per_key else None)
+
     def allowing(self, batch: Batch) -> Steps[None]:
-        while chunk := batch.requests(start := batch.done, self.requests_per_trip):
+        while chunk := batch.requests(start := batch.done, self.pipeline.most_at_once):
             codec = self.codec()
             # A key that had to be asked for twice would lose its turn at a global budget.
             ask = partial(ask_with_earlier, self.router) if codec.tag and any(codec.layout.look_until) else self.ask
-            replies = yield from ask([Request(codec, ALLOW, label_of(key[0]), costs) for key, costs in chunk])
+            replies = yield from ask([Request(codec, ALLOW, keys, label_of(keys[0]), costs) for keys, costs in chunk])
             batch.done += len(chunk)
             batch.answers.cast("B")[start : batch.done] = bytes([reply == 1 for reply in replies])
             if failed := [index for index, reply in enumerate(replies, start) if reply not in (0, 1)]:
                 raise BatchError(str(failure(replies[failed[0] - start])), failed)
 
-    def resetting(self, key: bytes) -> Steps[None]:
+    def _holds(self, name: Name, key: bytes | None) -> list[list[bytes]]:
+        """A script's names for the key's hold where this limiter has it, and where it would with other policies.
+
+        A pause goes to both, so that it outlasts a deploy that pins the limiter to one node or spreads it.
+        """
+        names = self.first_codec.layout.names
+        if key is None:
+            return [[pattern[0] for pattern in names.holds((), pinned=True)]]
+        places = (names.holds((name,), pinned=pinned) for pinned in (bool(names.tag), not names.tag))
+        return [list(map(label_of(key).join, patterns)) for patterns in places]
+
+    def _changing(self, calls: list[Message], freed: int | None) -> Steps[None]:
+        """A signal that fails only delays some waiters."""
+        signals = [] if freed is None else self.signals.telling([(calls[0][0], freed)])
+        _check((yield from self.router.send(calls + signals))[: len(calls)])
+
+    def pausing(self, name: Name, key: bytes, duration_ns: int) -> Steps[None]:
+        hold, slot = self.first_codec.hold, self.router.slot
+        return self._changing(
+            [(slot(each[0]), hold(PAUSE, each, duration_ns)) for each in self._holds(name, key)], None
+        )
+
+    def claiming(self, name: Name, key: bytes | None, rank: int, duration_ns: int) -> Steps[None]:
+        names = self._holds(name, key)[0]
+        call = self.router.slot(names[0]), self.first_codec.hold(CLAIM, names, duration_ns, rank)
+        return self._changing([call], None if duration_ns else topic_of(name, key))
+
+    def resetting(self, name: Name, key: bytes) -> Steps[None]:
         """The earlier values go first, or a call in between would bring them back."""
         layout, label = self.codec().layout, label_of(key)
-        own = [count for count in layout.counts if not count.rule.is_global]
+        own = [count for count in layout.counts if not count.rule.is_global and count.rule.per == name]
         earlier = {label.join(pattern) for count in own for pattern in layout.earlier(count)}
-        _check((yield from self.router.send([self.router.on(name, b"UNLINK") for name in earlier])))
-        names = [label.join(pattern) for pattern in sorted(layout.patterns, key=len)]
-        reset = command(b"EVAL", _RESET, b"%d" % len(names), *names, b"%d" % (len(names) - len(own)))
-        _check((yield from self.router.send([(self.router.slot(names[0]), reset)])))
+        _check((yield from self.router.send([self.router.on(each, b"UNLINK") for each in earlier])))
+        here, there = self._holds(name, key)
+        values = [label.join(layout.names.current(count.code, count.rule)) for count in own]
+        yield from self._changing([self._unlink(here, values), self._unlink(there, [])], topic_of(name, key))
+
+    def _unlink(self, holds: list[bytes], values: list[bytes]) -> Message:
+        """Removes the last of the holds, and the values."""
+        names = b"%d" % (len(holds) + len(values)), *holds, *values
+        return self.router.slot(holds[0]), command(b"EVAL", _UNLINK, *names, b"%d" % len(holds))
 
     def clearing(self) -> Steps[None]:
         """A server that fails does not keep the others from being cleared."""
@@ -150,6 +242,7 @@ class RedisBackend(Backend):
                     case [other]:
                         replies.append(other if isinstance(other, Failure) else None)
                         break
+        yield from self.router.send(self.signals.telling_all())
         _check(replies)
         if (yield from self.router.is_one_node_of_several()):
             raise StoreError("only one node of a cluster was cleared; add ?cluster=true to the URL")

@@ -1,35 +1,47 @@
 """The client's side of the Lua script: writing its calls and reading its replies. See call.lua."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from struct import Struct
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from fastlimit._checks import SECOND
 from fastlimit._core import FOREVER, Decision, make_decision
-from fastlimit.backend import Costs
+from fastlimit.backend import CallKeys, Costs
 from fastlimit.clock import ManualClock, reader
 from fastlimit.errors import StoreError
 from fastlimit.policies import Algorithm
 from fastlimit.redis.client.commands import Failure, bulk
 from fastlimit.redis.layout import BUCKETS, Count, Layout
-from fastlimit.redis.script import script_for
+from fastlimit.redis.names import label_of
+from fastlimit.redis.script import call_to, script, script_for
 
-ALLOW, HIT, PEEK, CHARGE, REFUND = range(5)
-FETCH = -1  # the reply that asks for a key's earlier values
+ALLOW, HIT, PEEK, CHARGE, REFUND, PAUSE, CLAIM = range(7)
+FETCH = -1  # the reply that asks for a key's earlier values; a lower one gives the server's time
 
 _HEADER = Struct(">BHdd")
 _BUCKET = Struct(">B?5sII10d")
 _TALLY = Struct(">B?5d")  # a window or a log
 _RECEIPT = Struct(">10d")
+_HOLD = Struct(">ddQ")
 _VERDICT = Struct(">BQQ")
 _STANDING = Struct(">7Q")
+_REFUSAL = Struct(">B?QQ")
 
 _MAX_AMOUNT = 2**41 - 1
 _ANY_ROOM = 2**100
+_OWN_RATE = 2**31  # added to a period's nanoseconds
 _MAX_CACHED = 256
+_HOUR = 3600 * SECOND
+_HOURS_BEHIND = 10  # Two of a calendar's windows from so long ago cover a server's clock that is off by about as much.
+
+# What one policy says: minus its wait, its remaining unless it has a wait, its index, remaining, reset and delay, and
+# whether it is paused. The least is the one that a decision is about.
+_Answer = tuple[int, int, int, int, int, int, bool]
+_Value = TypeVar("_Value")
+_REASONS: tuple[Literal["policy"], Literal["paused"]] = "policy", "paused"
 
 
 @dataclass(slots=True)
@@ -38,10 +50,11 @@ class Request:
 
     codec: "Codec"
     verb: int
-    label: bytes
+    keys: CallKeys
+    label: bytes  # of the first key
     costs: Costs
     max_delay_ns: int = FOREVER
-    key: tuple[bytes, ...] = ()  # of a hit, for whoever is told of its refund
+    rank: int = 0
     reply: bytes = b""
     hit: "Request | None" = None  # what a refund corrects
 
@@ -49,41 +62,72 @@ class Request:
 class Codec:
     def __init__(self, layout: Layout, clock: ManualClock | None) -> None:
         self.layout, self.clock, self.now, self.lapses_at = layout, clock, reader(clock), layout.lapses_at
-        self.counts, self.tag = layout.counts, layout.names.tag
+        names = layout.names
+        self.counts, self.tag = [_as_sent(count) for count in layout.counts], names.tag
         self.reply_size = _VERDICT.size + _STANDING.size * len(self.counts)
-        # The script itself can tell whether a key has earlier values, if they have its hash tag.
-        self.patterns = layout.patterns + ([] if self.tag else [layout.earlier(count)[-1] for count in self.counts])
+        holds = names.holds(names.keys, pinned=bool(self.tag))
+        self.hold_count, self.first_key = len(holds), len(holds) - len(names.keys) + 1  # The script counts from 1.
+        # Each has the index of the key whose label joins it.
+        self.patterns = [(max(number - self.first_key, 0), pattern) for number, pattern in enumerate(holds, 1)]
+        self.patterns += [(layout.key_of(count.rule), names.current(count.code, count.rule)) for count in self.counts]
+        if not self.tag:  # The script itself can tell whether a key has earlier values, since they have its hash tag.
+            self.patterns += [(0, pattern) for count in self.counts for pattern in layout.earlier(count)]
+        self.has_calendar = any(count.window_end for count in self.counts)
+        self.skew = 0  # of the server's clock, once it has been found to be hours off
         self.names: dict[int, list[bytes]] = {}  # by a label's length, the pieces that it joins
-        self.arguments: dict[tuple[int, Costs, int], tuple[bytes, bytes]] = {}  # what is before and after the names
+        self.arguments: dict[tuple[object, ...], tuple[bytes, bytes]] = {}  # what is before and after the names
+        self.calendars: dict[tuple[object, int], tuple[int, int, int]] = {}
 
     @cached_property
     def successor(self) -> "Codec":
         return Codec(self.layout.successor, self.clock)
 
     def command(self, request: Request, seeds: Sequence[bytes] = ()) -> bytes:
-        label, call = request.label, (request.verb, request.costs, request.max_delay_ns)
+        hour = (self.now() + self.skew) // _HOUR if self.has_calendar else 0
         if seeds or request.hit or self.clock:
-            start, end = self._arguments(request, seeds)
+            start, end = self._arguments(request, seeds, hour)
         else:
-            start, end = self.arguments.get(call) or _remember(self.arguments, call, self._arguments(request, ()))
+            call = request.verb, request.costs, request.max_delay_ns, request.rank, hour
+            start, end = self.arguments.get(call) or _remember(self.arguments, call, self._arguments(request, (), hour))
+        if len(request.keys) > 1:
+            labels = list(map(label_of, request.keys))
+            return b"".join([start, *[bulk(labels[key].join(pattern)) for key, pattern in self.patterns], end])
+        label = request.label
         pieces = self.names.get(len(label)) or _remember(self.names, len(label), self._pieces(len(label)))
         return start + label.join(pieces) + end
 
+    def hold(self, verb: int, names: list[bytes], duration_ns: int, rank: int = 0) -> bytes:
+        """The command that pauses or claims. The last of the names is the hold's."""
+        duration_and_rank = _HOLD.pack(*divmod(duration_ns, SECOND), rank)
+        return call_to(script("header", "hold"), names, self._header(verb), duration_and_rank)
+
+    def corrects_clock(self, reply: Any) -> bool:
+        """Whether the reply is the server's time, which a calendar's windows missed. The next command heeds it."""
+        if not (self.has_calendar and type(reply) is int and -(2**33) < reply < FETCH):
+            return False
+        self.skew = (FETCH - 1 - reply) * SECOND - self.now()
+        return True
+
     def _pieces(self, label_size: int) -> list[bytes]:
-        pieces = [bulk(b"%d" % len(self.patterns))]
-        for first, *rest in self.patterns:
+        pieces = [b""]
+        for _, (first, *rest) in self.patterns:
             pieces[-1] += b"$%d\r\n%b" % (len(first) + sum(label_size + len(piece) for piece in rest), first)
             pieces += rest
             pieces[-1] += b"\r\n"
         return pieces
 
-    def _arguments(self, request: Request, seeds: Sequence[bytes]) -> tuple[bytes, bytes]:
-        verb, counts = request.verb, self.counts
-        now = divmod(self.now(), SECOND) if self.clock else (-1, 0)
-        rules = [_rule(count, request, self.layout) for count in counts]
+    def _header(self, verb: int) -> bytes:
+        return _HEADER.pack(verb, len(self.counts), *(divmod(self.now(), SECOND) if self.clock else (-1, 0)))
+
+    def _arguments(self, request: Request, seeds: Sequence[bytes], hour: int) -> tuple[bytes, bytes]:
+        verb, counts, header = request.verb, self.counts, self._header(request.verb)
+        if request.rank:
+            charged = {self._hold_of(count) for count in counts if request.costs[count.policy]}
+            header += request.rank.to_bytes(8) + bytes(hold + 1 in charged for hold in range(self.hold_count))
+        rules = [self._rule(count, request, hour) for count in counts]
         if request.hit:
             rules = [rule + receipt for rule, receipt in zip(rules, self._receipts(request.hit), strict=True)]
-        arguments = [_HEADER.pack(verb, len(counts), *now), *rules, *seeds]
+        arguments = [header, *rules, *seeds]
         rule, cost = counts[0].rule, request.costs[0]
         counter = verb == ALLOW and len(counts) == 1 and rule.algorithm is Algorithm.WINDOW and cost > 0 and not seeds
         if counter:
@@ -91,8 +135,37 @@ class Codec:
             ms, rest = divmod(rule.period_ns, 10**6)
             if cost <= rule.limit and ms >= 1000 and not (rest or rule.segments or self.clock or self.tag):
                 arguments.append(b"%d" % (ms - 1))  # A key lasts through the millisecond of its expiry.
-        script = script_for(frozenset(count.rule.algorithm for count in counts), counter=counter)
-        return b"*%d\r\n%b" % (3 + len(self.patterns) + len(arguments), script), b"".join(map(bulk, arguments))
+        call = script_for({count.rule.algorithm for count in counts}, self.hold_count, self.first_key, counter=counter)
+        start = b"*%d\r\n%b%b" % (3 + len(self.patterns) + len(arguments), call, bulk(b"%d" % len(self.patterns)))
+        return start, b"".join(map(bulk, arguments))
+
+    def _hold_of(self, count: Count) -> int:
+        return 1 if count.rule.is_global else self.first_key + self.layout.key_of(count.rule)
+
+    def _rule(self, of: Count, request: Request, hour: int) -> bytes:
+        """Its `room` is the most that the key may have spent, if the cost is to fit."""
+        (algorithm, _, segments, count, period, limit, *_), cost = of.rule, request.costs[of.policy]
+        start = min(algorithm, Algorithm.LOG), self.layout.looks_for_earlier(of) and request.verb != REFUND
+        room = _ANY_ROOM if request.verb >= CHARGE or not cost else limit - cost
+        if algorithm not in BUCKETS:
+            timing = self._calendar(of.window_end, hour) if of.window_end else (*divmod(period, SECOND), segments)
+            return _TALLY.pack(*start, min(cost, _MAX_AMOUNT) if limit else 0, room, *timing)
+        room *= period
+        if algorithm is Algorithm.LEAKY_BUCKET:
+            room, cost = min(room, request.max_delay_ns * count), 0 if request.verb == REFUND else cost
+        (price, price_part), (room, room_part) = divmod(cost * period, count), divmod(room, count)
+        since = self.layout.since
+        rate = count.to_bytes(5), period // SECOND, period % SECOND + _OWN_RATE * (since is None)
+        times = *divmod(price, SECOND), price_part, *divmod(room, SECOND), room_part, *divmod(since or 0, SECOND)
+        return _BUCKET.pack(*start, *rate, count, cost, *times)
+
+    def _calendar(self, window_end: Callable[[int], int], hour: int) -> tuple[int, int, int]:
+        """The server's clock picks one of two windows. See window.lua."""
+        if known := self.calendars.get((window_end, hour)):
+            return known
+        first = window_end(start := max(hour - _HOURS_BEHIND, 0) * _HOUR)
+        timing = first // SECOND, window_end(first) // SECOND, -1 - start // SECOND
+        return _remember(self.calendars, (window_end, hour), timing)
 
     def _receipts(self, hit: Request) -> list[bytes]:
         _, *then = _VERDICT.unpack_from(hit.reply)
@@ -104,53 +177,94 @@ class Codec:
 
     def decision(self, request: Request, reply: Any) -> Decision:
         """About the policy with the longest wait, or else with the least remaining."""
-        if type(reply) is not bytes or len(reply) != self.reply_size:
+        answers = self._answers(request, reply)
+        wait, _, index, remaining, reset, delay, is_paused = min(answers)
+        if len(answers) > 1:
+            delay, is_paused = max(answer[5] for answer in answers), any(answer[6] for answer in answers)
+        if reply[0] != (not wait):
             raise failure(reply)
-        request.reply = reply
+        request.reply, policy, reason = reply, self.layout.policies[index], _REASONS[is_paused]
+        return make_decision(policy, policy.limit, remaining, -wait, reset, 0 if wait else delay, request, reason)
+
+    def usage(self, request: Request, reply: Any) -> tuple[Decision, ...]:
+        return tuple(
+            make_decision(policy, policy.limit, remaining, -wait, reset, 0 if wait else delay, None, _REASONS[paused])
+            for policy, (wait, _, _, remaining, reset, delay, paused) in zip(
+                self.layout.policies, self._answers(request, reply), strict=True
+            )
+        )
+
+    def _answers(self, request: Request, reply: Any) -> list[_Answer]:
+        if type(reply) is not bytes or len(reply) < self.reply_size:
+            raise failure(reply)
         fits, now_s, now_ns = _VERDICT.unpack_from(reply)
-        now, at, delay = now_s * SECOND + now_ns, _VERDICT.size, 0
-        found: dict[int, tuple[int, int, int, int, int]] = {}  # by policy, in the order in which they rank
-        for index, (algorithm, _, segments, count, period, limit, *_), _, until in self.counts:
+        now, at = now_s * SECOND + now_ns, _VERDICT.size
+        holds = self._holds(request, reply, now) if len(reply) > self.reply_size else None
+        answers: list[_Answer] = []
+        for index, (algorithm, _, segments, count, period, limit, _, _), _, _, until in self.counts:
             due_s, due_ns, amount, wait_s, wait_ns, _, _ = _STANDING.unpack_from(reply, at)
-            cost, reset, wait, at = request.costs[index], due_s * SECOND + due_ns - now, 0, at + _STANDING.size
+            cost, reset, at = request.costs[index], due_s * SECOND + due_ns - now, at + _STANDING.size
+            wait = delay = pause = 0
             if algorithm in BUCKETS:
                 owed = reset * count + amount  # A token is `period` of these, and each nanosecond pays `count`.
                 remaining, reset = limit + -owed // period, reset + (amount > 0)
                 if cost and not fits:
                     wait = max(-(((limit - cost) * period - owed) // count), 0)
                 if algorithm is Algorithm.LEAKY_BUCKET:
-                    ahead = -((cost * period * (fits and request.verb == HIT) - owed) // count)
-                    delay, wait = max(delay, ahead), max(wait, ahead if ahead > request.max_delay_ns else 0)
+                    delay = max(-((cost * period * (fits and request.verb == HIT) - owed) // count), 0)
+                    wait = max(wait, delay if delay > request.max_delay_ns else 0)
             else:
                 remaining = limit - amount
                 if reset < 0 or (segments and not amount):  # Refunded to nothing, only an unaligned window stays open.
                     reset = 0
                 if cost and not fits and cost > remaining:
                     wait = max(wait_s * SECOND + wait_ns - now, 1)
+                    if algorithm is Algorithm.PLACES:  # One may be released at any time.
+                        wait = min(wait, SECOND)
             if until != FOREVER:
                 left = max(until - self.now(), 1)
                 wait, reset = min(wait, left), min(reset, left)
             if cost > limit:
                 wait = FOREVER
-            if index in found:
-                other = found[index]
-                wait, remaining, reset = max(wait, -other[0]), min(remaining, other[3]), max(reset, other[4])
+            if holds:
+                pause, claim = holds[index]
+                wait, remaining, reset = max(wait, pause, claim), 0 if pause else remaining, max(reset, pause)
             if remaining < 0:
                 remaining = 0
-            found[index] = -wait, 0 if wait else remaining, index, remaining, reset
-        wait, _, index, remaining, reset = min(found.values())
-        if fits != (not wait) or max(reset, -wait, delay) > FOREVER:
+            if wait > FOREVER or reset > FOREVER or delay > FOREVER:
+                raise failure(reply)
+            if index < len(answers):  # This is one of the policy's former counts.
+                own_wait, _, _, own_remaining, own_reset, own_delay, _ = answers[index]
+                wait, remaining = max(wait, -own_wait), min(remaining, own_remaining)
+                reset, delay = max(reset, own_reset), max(delay, own_delay)
+            answers[index : index + 1] = ((-wait, 0 if wait else remaining, index, remaining, reset, delay, pause > 0),)
+        return answers
+
+    def _holds(self, request: Request, reply: bytes, now: int) -> list[tuple[int, int]]:
+        """For how long each policy is paused and claimed. A pause falls on its key's, or on all if all are global."""
+        if reply[0] or len(refusals := reply[self.reply_size :]) % _REFUSAL.size:
             raise failure(reply)
-        policy = self.layout.policies[index]
-        return make_decision(policy, policy.limit, remaining, -wait, reset, 0 if wait else delay, request)
+        left = {(hold, is_pause): s * SECOND + ns - now for hold, is_pause, s, ns in _REFUSAL.iter_unpack(refusals)}
+        are_all_global = not any(policy.per_key for policy in self.layout.policies)
+        return [
+            (left.get((self.first_key if are_all_global else hold, True), 0), left.get((hold, False), 0) if cost else 0)
+            for hold, cost in zip(map(self._hold_of, self.counts), request.costs, strict=False)
+        ]
+
+
+def _as_sent(count: Count) -> Count:
+    """A count of 0 has no rate and never stores anything, so it is sent as a window that stays empty."""
+    if count.rule.limit:
+        return count
+    return count._replace(rule=count.rule._replace(algorithm=Algorithm.WINDOW), code=b"zero", window_end=None)
 
 
 def corrections(hit: Request, costs: Costs, codec: Codec) -> list[Request]:
     """A refund goes to the values that the hit was charged to, and a further charge to those of `codec`."""
     differences = [real - charged for real, charged in zip(costs, hit.costs, strict=True)]
     less, more = (tuple(max(sign * difference, 0) for difference in differences) for sign in (-1, 1))
-    both = Request(hit.codec, REFUND, hit.label, less, hit=hit), Request(codec, CHARGE, hit.label, more)
-    return [request for request in both if any(request.costs)]
+    refund = Request(hit.codec, REFUND, hit.keys, hit.label, less, hit=hit)
+    return [request for request in (refund, Request(codec, CHARGE, hit.keys, hit.label, more)) if any(request.costs)]
 
 
 def undoing(request: Request, reply: Any) -> list[Request]:
@@ -171,24 +285,8 @@ def failure(reply: Any) -> StoreError:
     return StoreError(reply.text if isinstance(reply, Failure) else "the server's reply is not one that Redis gives")
 
 
-def _remember(cache: dict[Any, Any], key: object, value: Any) -> Any:
+def _remember(cache: dict[Any, _Value], key: object, value: _Value) -> _Value:
     if len(cache) >= _MAX_CACHED:
         cache.clear()
     cache[key] = value
     return value
-
-
-def _rule(of: Count, request: Request, layout: Layout) -> bytes:
-    """Its `room` is the most that the key may have spent, if the cost is to fit."""
-    (algorithm, _, segments, count, period, limit, *_), cost = of.rule, request.costs[of.policy]
-    start = algorithm, bool(layout.look_until[of.policy]) and request.verb != REFUND
-    room = _ANY_ROOM if request.verb >= CHARGE or not cost else limit - cost
-    if algorithm not in BUCKETS:
-        return _TALLY.pack(*start, min(cost, _MAX_AMOUNT) if limit else 0, room, *divmod(period, SECOND), segments)
-    room *= period
-    if algorithm is Algorithm.LEAKY_BUCKET:
-        room, cost = min(room, request.max_delay_ns * count), 0 if request.verb == REFUND else cost
-    (price, price_part), (room, room_part) = divmod(cost * period, count), divmod(room, count)
-    rate = count.to_bytes(5), *divmod(period, SECOND)
-    times = *divmod(price, SECOND), price_part, *divmod(room, SECOND), room_part, *divmod(layout.since, SECOND)
-    return _BUCKET.pack(*start, *rate, count, cost, *times)

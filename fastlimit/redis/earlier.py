@@ -27,7 +27,7 @@ def ask_with_earlier(router: Router, requests: Sequence[Request]) -> Steps[list[
     for index, request in enumerate(requests):
         codec = request.codec
         try:
-            seeds = [_seed(count, [stored[name] for name in _names(request, count)]) for count in codec.counts]
+            seeds = [_seed(request, count, stored) for count in codec.counts]
             messages.append((router.slot(codec.tag or request.label), codec.command(request, seeds)))
         except StoreError as error:
             failures[index] = Failure("ERR", str(error))
@@ -37,17 +37,18 @@ def ask_with_earlier(router: Router, requests: Sequence[Request]) -> Steps[list[
 
 def _names(request: Request, count: Count) -> list[bytes]:
     layout = request.codec.layout
-    return [request.label.join(pattern) for pattern in layout.earlier(count) if layout.look_until[count.policy]]
+    return [request.label.join(pattern) for pattern in layout.earlier(count) if layout.looks_for_earlier(count)]
 
 
-def _seed(count: Count, earlier: list[_Stored]) -> bytes:
-    """The first of these values that exists, after its life. The last is of format 1."""
-    for place, (value, life) in enumerate(earlier, 1):
+def _seed(request: Request, count: Count, stored: dict[bytes, _Stored]) -> bytes:
+    """The first of the count's earlier values that exists, after its life."""
+    for name in _names(request, count):
+        (value, life), is_format_1 = stored[name], name.startswith(request.codec.layout.names.format_1_stem)
         if type(value) is not bytes or type(life) is not int:
             raise failure(life if type(value) is bytes else value)
         if value and life != -2:
             try:
-                value = format_1.convert(value, count.rule) if place == len(earlier) else value
+                value = format_1.convert(value, count.rule) if is_format_1 else value
             except (ValueError, OverflowError):
                 raise StoreError("fastlimit cannot read a key's value of format 1, which is damaged") from None
             return value and pack(">d", max(life, 1) if life >= 0 else lifetime(count.rule) // 10**6 + 1) + value

@@ -6,8 +6,9 @@ from collections import Counter
 from urllib.parse import quote
 
 from fastlimit._checks import DAY, SECOND
+from fastlimit.backend import Name
 from fastlimit.digests import identity
-from fastlimit.policies import Policy, Rule
+from fastlimit.policies import Policy, Rule, names_of
 
 Pattern = tuple[bytes, ...]  # A key's label joins these into a name. A global budget's has one piece.
 
@@ -25,22 +26,27 @@ def label_of(key: bytes) -> bytes:
 
 
 def codes_of(rules: list[Rule]) -> list[bytes]:
-    """What each policy is known by within a name: its kind, period and segments, and its order among those alike."""
-    codes, seen = [], Counter[tuple[str, bool]]()
+    """What each policy is known by within a name: its kind, period, segments and `per`, and then its order."""
+    codes, seen = [], Counter[tuple[str, bool, Name]]()
     for rule in rules:
         unit = next(unit for unit, length in _UNITS.items() if rule.period_ns % length == 0)
         kind, segments = _KINDS[rule.algorithm][rule.segments > 0], rule.segments
         code = f"{kind}{rule.period_ns // _UNITS[unit]}{unit}{segments if kind == 's' and segments != 10 else ''}"
-        seen[code, rule.is_global] += 1
-        order = seen[code, rule.is_global]
-        codes.append((code if order == 1 else f"{code}.{order}").encode())
+        seen[code, rule.is_global, rule.per] += 1
+        order = seen[code, rule.is_global, rule.per]
+        codes.append(_with_name(code if order == 1 else f"{code}.{order}", rule.per))
     return codes
+
+
+def _with_name(code: str, name: Name) -> bytes:
+    return (f"{code}@{quote(name, safe='')}" if name else code).encode()
 
 
 class Names:
     """A cluster or a proxy places a name by what is in its braces, and a script's names must be in one place.
 
-    That is the key's label, unless the limiter has a global budget: then it is pinned to one place by its own name.
+    That is the key's label, unless the limiter has a global budget or several keys: then it is pinned to one place by
+    its own name.
     """
 
     def __init__(self, prefix: str, name: str, policies: tuple[Policy, ...]) -> None:
@@ -48,7 +54,8 @@ class Names:
         own = short = quote(name[:_LONGEST_NAME], safe="", errors="surrogatepass").encode()
         if len(name) > _LONGEST_NAME:
             own += b"#" + identity(name, ())[:12].hex().encode()
-        self.tag = None if all(policy.per_key for policy in policies) else own
+        self.keys = names_of(policies)
+        self.tag = None if len(self.keys) == 1 and all(policy.per_key for policy in policies) else own
         self.spread_stem, self.pinned_stem = b"%b%b:{" % (start, own), b"%b{%b}" % (start, own)
         first = b"%b:%b" % (short, identity(name, policies)[:12].hex().encode())
         self.format_1_stem = start + (b"{%b}:" % first if self.tag else first + b":")
@@ -58,7 +65,22 @@ class Names:
     def current(self, code: bytes, rule: Rule) -> Pattern:
         if rule.is_global:
             return (self.pinned_stem + code,)
-        return (self.pinned_stem, b":" + code) if self.tag else self.spread(code)
+        return self.pinned(code) if self.tag else self.spread(code)
+
+    def holds(self, names: tuple[Name, ...], *, pinned: bool) -> list[Pattern]:
+        """The values with these keys' pauses and claims, after a pinned limiter's one for its global budgets.
+
+        Every script begins with them, since some proxies place a script by its first name.
+        """
+        own = [(self.pinned if pinned else self.spread)(_with_name("h", name)) for name in names]
+        return [(self.pinned_stem + b"h",), *own] if pinned else own
+
+    def ring(self, number: int) -> bytes:
+        """Of signals. The first is where a pinned limiter is, and the others are scattered over a cluster."""
+        return b"%b:%d}freed" % (self.pinned_stem[:-1], number) if number else self.pinned_stem + b"freed"
+
+    def pinned(self, code: bytes) -> Pattern:
+        return self.pinned_stem, b":" + code
 
     def spread(self, code: bytes) -> Pattern:
         return self.spread_stem, b"}" + code

@@ -50,7 +50,7 @@ class Pipeline:
                 replies, refunds = (yield from ask([request for request, _ in sent])), []
                 for (request, future), reply in zip(sent, replies, strict=True):
                     if request.hit:
-                        self.on_refund(request.hit.key)
+                        self.on_refund(request.keys)
                     if future.cancelled():
                         refunds += undoing(request, reply)
                     else:
@@ -59,7 +59,7 @@ class Pipeline:
                     yield from ask(refunds)
                     for request, future in sent:
                         if future.cancelled():
-                            self.on_refund(request.key)
+                            self.on_refund(request.keys)
         except BaseException as error:  # No caller may be left waiting.
             for _, future in calls:
                 if not (future.done() or here[1].is_closed()):

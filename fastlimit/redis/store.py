@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _State = tuple["Settings", str, float, OnError]
 
+_VALUES_PER_TRIP = 256
+
 # The references are weak, so that a store closes its connections when its last limiter is dropped.
 _in_use: "WeakValueDictionary[object, RedisStore]" = WeakValueDictionary()
 
@@ -88,16 +90,19 @@ class RedisStore(Store):
         from fastlimit.redis.codec import Codec
         from fastlimit.redis.layout import Layout
         from fastlimit.redis.names import Names
+        from fastlimit.redis.pipeline import Pipeline
+        from fastlimit.redis.signals import Signals
 
         assert name
-        layout = Layout.new(Names(self._prefix, name, policies), policies, reader(clock)())
-        remote = RedisBackend(Codec(layout, clock), self._router, self._threads, self._loops)
-        backend: Backend = remote
+        names, router = Names(self._prefix, name, policies), self._router
+        codec = Codec(Layout.new(names, policies, reader(clock)()), clock)
+        pipeline = Pipeline(self._loops, _VALUES_PER_TRIP // len(policies), self._timeout)
+        backend: Backend = RedisBackend(codec, router, self._threads, pipeline, Signals(names, router))
         if self._on_error != "raise":
             local = MemoryStore()._open(policies, name, clock) if self._on_error == "local" else None
             backend = FallbackBackend(backend, name, self._on_error, local)
         refusals = RefusalsBackend(backend, name)
-        remote.pipeline.on_refund = refusals.forget
+        pipeline.on_refund = refusals.shared.forget
         return refusals
 
     def __repr__(self) -> str:

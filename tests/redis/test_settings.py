@@ -140,6 +140,7 @@ def test_a_clients_hook_and_socket_options_are_honoured(redis, server, way):
 @pytest.mark.parametrize(("lib_name", "sent"), [(None, False), ("shop", True)])
 def test_a_clients_own_library_name_is_sent(redis, own_server, way, lib_name, sent):
     own_server.client.execute_command("ACL SETUSER default -client")  # The server counts each try as an error.
+    Limiter("1/hour", name="a", store=RedisStore(own_server.url)).reset()  # A script's first call is an error too.
     errors = own_server.client.info("stats")["total_error_replies"]
     client = redis.Redis(HOST, own_server.port, lib_name=lib_name)
     way(Limiter("1/hour", name="a", store=RedisStore(client))).reset()
@@ -190,6 +191,7 @@ def test_a_refused_password_is_shown_nowhere(way, caplog, setting):
 def test_a_connection_sends_no_command_that_a_proxy_would_refuse(own_server, way):
     """twemproxy hangs up on CLIENT SETINFO. Here the server counts it as an error."""
     own_server.client.execute_command("ACL SETUSER default -client")
+    Limiter("1/hour", name="a", store=RedisStore(own_server.url)).reset()  # A script's first call is an error too.
     errors = own_server.client.info("stats")["total_error_replies"]
     way(Limiter("1/hour", name="a", store=own_server.url)).reset()
     assert own_server.client.info("stats")["total_error_replies"] == errors

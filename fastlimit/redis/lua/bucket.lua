@@ -7,11 +7,12 @@ local BUCKET_SIZE = 36
 -- matter, what has been refunded (as a time and a part), how often the rate has changed, and its highest speed.
 local NOTES = ">I5I4dI4I5I4d"
 local NOTES_SIZE = 38
+local OWN_BYTE = 10 -- of a rate. Its top bit says that `using` gave the rate, so that no other applies until the next hit.
 
 -- What needs exact multiplication: a change to `rate`, a charge past the limit, and a refund, which keeps the stored
 -- rate. Here a debt is a table of its time from now and its part. Returns the new time, part and notes, or nothing
 -- for a refund that gives nothing.
-local function adjust(text, rate, cost, more)
+local function adjust(text, rate, cost, more, either_is_own)
   local less, muladd, divide, join, split, roughly = integers()
   local s, ns, part, stored_rate, last_s, last_ns, notes = unpack(BUCKET, text)
   local until_s, until_ns, refunded_s, refunded_ns, refunded_part, changes, fastest = now_s, now_ns, 0, 0, 0, 0, 0
@@ -21,7 +22,7 @@ local function adjust(text, rate, cost, more)
   local count, period
   local function use(text)
     local new_count, period_s, period_ns = unpack(">I5I4I4", text)
-    count, period = new_count, join(period_s, period_ns)
+    count, period = new_count, join(period_s, period_ns % 2 ^ 31)
     assert(count > 0 and less(0, period), DAMAGED)
     return count / roughly(period)
   end
@@ -52,6 +53,8 @@ local function adjust(text, rate, cost, more)
       local since = plus(refunded, { join(then_s, then_ns), then_part }, -1)
       if not below(since, owed) then owed = most(plus({ from_now(after_s, after_ns), after_part }, since, -1), owed) end
       alone = plus(price(charged, 0), { age, 0 }, -1)
+    elseif changes == then_changes then
+      return -- The bucket has been as new since the hit.
     else
       local refilled = math.ceil(math.max(fastest, use(rate), use(stored_rate)) * roughly(age) * (1 + 1e-14))
       alone = price(math.max(charged - math.max(refilled, 0), 0), 0)
@@ -69,6 +72,7 @@ local function adjust(text, rate, cost, more)
       -- The debt stays the same in tokens, rounded up. The caller's rate applies from when the caller took it up, but
       -- not from before the last hit.
       local at = least(most({ from_now(since_s, since_ns), 0 }, { from_now(last_s, last_ns), 0 }), nothing)
+      if either_is_own then at = nothing end
       local old_period, owed = period, most(plus(debt, at, -1), nothing)
       local tokens, fraction = divide(muladd(owed[1], count, owed[2]), period)
       noted, refunded, changes, fastest = true, nothing, (changes + 1) % 2 ^ 32, math.max(fastest, speed, use(rate))
@@ -92,23 +96,28 @@ function bucket(index, key, text, rule, fits)
   local rate, count, cost, price_s, price_ns, price_part, room_s, room_ns, room_part, more =
     unpack(">c13dddddddd", rule, 3)
   local s, ns, part, stored_rate, last_s, last_ns, notes = now_s, now_ns, 0, rate, now_s, now_ns, ""
+  local either_is_own = false
   if text ~= "" then
     if #text ~= BUCKET_SIZE and #text ~= BUCKET_SIZE + NOTES_SIZE then error(DAMAGED) end
     s, ns, part, stored_rate, last_s, last_ns = unpack(BUCKET, text)
     if s - now_s > FURTHEST then error(DAMAGED) end
     if #text > BUCKET_SIZE then notes = string.sub(text, BUCKET_SIZE + 1) end
-    if stored_rate == rate and (s - now_s) * 1e9 + (ns - now_ns) < (part > 0 and 0 or 1) then
+    if stored_rate ~= rate then
+      either_is_own = string.byte(rate, OWN_BYTE) >= 128 or string.byte(stored_rate, OWN_BYTE) >= 128
+    end
+    if (stored_rate == rate or either_is_own) and (s - now_s) * 1e9 + (ns - now_ns) < (part > 0 and 0 or 1) then
       s, ns, part = now_s, now_ns, 0
       if notes ~= "" then
         local until_s, until_ns = unpack(NOTES, notes)
         if (until_s - now_s) * 1e9 + (until_ns - now_ns) <= 0 then notes = "" end
       end
+      if notes == "" then stored_rate = rate end
     end
   end
   local converts = stored_rate ~= rate and verb ~= REFUND
   if converts or verb >= CHARGE and cost > 0 then
     text = pack(BUCKET, s, ns, part, stored_rate, last_s, last_ns) .. notes
-    s, ns, part, notes = adjust(text, rate, cost, string.sub(rule, more))
+    s, ns, part, notes = adjust(text, rate, cost, string.sub(rule, more), either_is_own)
     if not s then return apply(index + 1, fits) end
   end
   local over = (s - now_s - room_s) * 1e9 + (ns - now_ns - room_ns)

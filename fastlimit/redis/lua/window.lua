@@ -29,6 +29,16 @@ function window(index, key, text, rule, fits, life)
   end
   local is_open = is_counter or (s - now_s) * 1e9 + (ns - now_ns) > 0
   if not is_open then amount = 0 end
+  local calendar_end
+  if segments < 0 and not is_open and verb ~= REFUND then
+    -- In place of its period, a calendar's rule has two ends of windows in a row, and as its segments -1 less a time
+    -- in the first. If the server's time is in neither, the client is told it.
+    if now_s < -1 - segments or now_s >= period_ns then
+      needed = -2 - now_s
+      return nil, ""
+    end
+    calendar_end, period_s, period_ns = now_s < period_s and period_s or period_ns, 1, 0
+  end
   if verb == REFUND then
     local hit_s, hit_ns = unpack(">dd", rule, receipt)
     cost = is_open and hit_s == s and hit_ns == ns and -math.min(cost, amount) or 0
@@ -40,7 +50,7 @@ function window(index, key, text, rule, fits, life)
     if is_open then
       call("SET", key, is_counter and format("%d", amount) or pack(WINDOW, s, ns, amount), "KEEPTTL")
     else
-      s, ns = expiry(period_s, period_ns, segments)
+      if calendar_end then s, ns = calendar_end, 0 else s, ns = expiry(period_s, period_ns, segments) end
       local end_ms = s * 1000 + (ns - ns % 1e6) / 1e6
       -- The server would drop a counter that is set in its last millisecond.
       if manual_clock_ms or period_s == 0 or period_ns % 1e6 > 0 or end_ms - now_s * 1000 - now_ns / 1e6 < 2 then

@@ -1,0 +1,78 @@
+"""Telling other processes' waiters that a key may have room sooner than they were told.
+
+A limiter has a ring of the topics that were freed last, which exists only while some process reads it. In a cluster
+each node has one, so that a signal shares the round trip of what it tells of.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from typing import Any
+from zlib import crc32
+
+from fastlimit.backend import Name
+from fastlimit.redis.client.routing import Message, Router, Steps
+from fastlimit.redis.codec import failure
+from fastlimit.redis.names import Names
+from fastlimit.redis.script import call_to, script
+
+Cursor = dict[bytes, bytes]  # the head of each ring, by its name
+
+# A ring is an id, how many topics it has ever had, and the last of them in two bytes each. See signal.lua.
+_ID_SIZE = 8
+_HEAD_SIZE = 14
+_CAPACITY = 1024
+_CANDIDATES = 256  # names, of which a node's ring has the first that falls on that node
+
+
+def topic_of(name: Name, key: bytes | None) -> int:
+    return 0 if key is None else crc32(key, crc32((name or "").encode())) % 2**16
+
+
+class Signals:
+    def __init__(self, names: Names, router: Router) -> None:
+        self.names, self.router = names, router
+
+    @cached_property
+    def candidates(self) -> list[tuple[int, bytes]]:
+        count = _CANDIDATES if self.router.is_cluster and not self.names.tag else 1
+        return [(self.router.slot(name), name) for name in map(self.names.ring, range(count))]
+
+    def rings(self) -> list[bytes]:
+        return list({self.router.owners[slot]: name for slot, name in reversed(self.candidates)}.values())
+
+    def telling(self, freed: Iterable[tuple[int, int]]) -> list[Message]:
+        """What to send after the commands that free these topics, each of which is given after its command's slot."""
+        owners, topics = self.router.owners, defaultdict(set)
+        for slot, topic in freed:
+            ring = next((each for each in self.candidates if owners[each[0]] is owners[slot]), self.candidates[0])
+            topics[ring].add(topic.to_bytes(2))
+        return [(slot, call_to(script("signal"), [name], b"".join(new))) for (slot, name), new in topics.items()]
+
+    def telling_all(self) -> list[Message]:
+        """A reader that finds a ring gone takes every topic to be freed."""
+        return [self.router.on(name, b"UNLINK") for name in self.rings()]
+
+    def reading(self, cursor: Cursor | None) -> Steps[tuple[Cursor, Collection[int] | None]]:
+        """A node that fails does not keep the others from being read."""
+        seen, names, new = cursor or {}, self.rings(), os.urandom(_ID_SIZE).ljust(_HEAD_SIZE, b"\0")
+        calls = [(self.router.slot(name), call_to(script("watch"), [name], seen.get(name, b""), new)) for name in names]
+        replies: list[Any] = yield from self.router.send(calls)
+        rings = {name: ring for name, ring in zip(names, replies, strict=True) if type(ring) is bytes}
+        if not rings:
+            raise failure(replies[0])
+        found = [_since(seen.get(name), ring) for name, ring in rings.items()]
+        heads = seen | {name: ring[:_HEAD_SIZE] for name, ring in rings.items()}
+        return heads, None if None in found else {topic for topics in found for topic in topics or ()}
+
+
+def _since(head: bytes | None, ring: bytes) -> list[int] | None:
+    """None if some may have been missed."""
+    if head is None or head[:_ID_SIZE] != ring[:_ID_SIZE]:
+        return None
+    first, stop = (int.from_bytes(each[_ID_SIZE:_HEAD_SIZE]) for each in (head, ring))
+    if not 0 <= stop - first <= _CAPACITY:
+        return None
+    offsets = (_HEAD_SIZE + number % _CAPACITY * 2 for number in range(first, stop))
+    return [int.from_bytes(ring[offset : offset + 2]) for offset in offsets]
