@@ -17,7 +17,7 @@ class Backend(BackendBase):
     A backend that never blocks needs only the verbs that raise NotImplementedError. A backend may wrap another.
     """
 
-    __slots__ = ()
+    __slots__ = ("__weakref__",)
 
     spans_processes = False  # whether other processes can change the counts
 

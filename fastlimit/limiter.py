@@ -81,6 +81,14 @@ class Limiter(LimiterBase):
                 views[policies] = view
         return view
 
+    def _unobserved(self) -> "Limiter":
+        """The same limiter, for an adapter whose steps are not all hits. It tells the observer itself."""
+        if self._observer is None:
+            return self
+        twin = Limiter.__new__(Limiter)
+        twin._attach(self._backend, self._name, self._store, None, self._need_queue())
+        return twin
+
     @property
     def policies(self) -> tuple[Policy, ...]:
         """The policies in force."""
