@@ -24,6 +24,9 @@ from table.shards cimport Memory, Table, read_clock
 cdef enum:
     SLICE_KEYS = 8192  # A batch that must not block decides this many at a time, so that its event loop can run.
 
+cdef uint64_t MOST_COUNT = 1_000_000_000_000
+cdef double LONGEST_PERIOD = 86_400.0 * 36_525  # 100 years
+
 
 class LockTimeout(Exception):
     """A table's lock stayed taken for longer than the caller would block. It never reaches users."""
@@ -189,6 +192,31 @@ cdef class TableBase:
         decision.make_room(self.table.policy_count)
         read_costs(costs, decision.costs, self.table.policy_count)
         return decision if self.fill_in(decision, terms, block_ns) else None
+
+    def decide_as(self, key, cost, count, double period, bint consume, uint64_t block_ns):
+        """Decide the table's one window or log by numbers that last for this call. Returns (wait, used, reset).
+
+        Their slots hold expiry times, so keys of every period can share one record. Times are in seconds, and numbers
+        are cut down to what a slot can hold. A taken lock raises LockTimeout if `block_ns` is 0 too.
+        """
+        cdef Rule rules[2]
+        cdef Receipt receipt
+        cdef Outcome outcome
+        cdef Table table = self.table
+        if table.policy_count != 1 or dispatch.is_bucket(table.rules[0].algorithm) or table.rules[0].segments:
+            raise ValueError("the table is not for one unaligned window or one log")
+        cdef uint64_t fingerprint = fingerprint_of_any(table.secrets, key), amount = read_cost(cost)
+        cdef Request request = Request(&fingerprint, &amount, consume, NEVER, 0, 0)
+        table.known = records.read_rules(&self.table, rules) << 1
+        table.rules[0], table.rules[1], outcome.receipts = &rules[0], &rules[1], &receipt
+        rules[0].count = rules[0].limit = min(<uint64_t>read_cost(count), MOST_COUNT) or 1
+        rules[0].period, rules[0].is_own = <uint64_t>(min(period, LONGEST_PERIOD) * 1e9) if period >= 1e-9 else 1, True
+        dispatch.prepare(rules)
+        cdef Caller caller = locks.new_caller(block_ns, True)
+        if fast_path.decide(&table, request, &outcome) == UNDECIDED:
+            if not self.finish(locked_path.decide(&table, request, &outcome, &caller) != UNDECIDED, &caller):
+                raise LockTimeout
+        return to_seconds(outcome.wait), outcome.limit - outcome.remaining, to_seconds(outcome.reset_after)
 
     def usage(self, tuple keys not None, uint64_t block_ns):
         cdef uint64_t fingerprints[MAX_POLICIES]
