@@ -51,7 +51,7 @@ class Limiter(LimiterBase):
             store = store_from_url(store)
         if not isinstance(store, Store | None):
             raise TypeError(f"store must be a store such as MemoryStore(), or a URL, not {type(store).__name__}")
-        if store and store._spans_processes and not name:
+        if store and store._spans_processes and not (name or store._is_off):
             raise ValueError(f"a limiter on a {type(store).__name__} needs a name=, by which other processes find it")
         self._attach((store or _DEFAULT_STORE)._open(gather(policies), name, clock), name, store, observer)
 

@@ -55,9 +55,11 @@ def _import(target: str, app_dir: str) -> Limiter:
         raise Failure(f"cannot import {target}: {type(error).__name__}: {error}") from error
     if not isinstance(limiter, Limiter):
         raise Failure(f"{target} is a {type(limiter).__name__}, not a Limiter")
+    if limiter._store and limiter._store._is_off:
+        raise Failure(f'{target} is switched off: its store is "null://", which admits everything and keeps no counts')
     if not (limiter._store and limiter._store._spans_processes):
         raise Failure(
-            f"{target} keeps its counts in one process's memory, or not at all, so no command can reach them. "
+            f"{target} keeps its counts in one process's memory, so no command can reach them. "
             'Give it a name and a store such as "shared://myapp" or "redis://host"'
         )
     if isinstance(limiter._store, RedisStore):  # Any other `on_error` would report a failure as a success.

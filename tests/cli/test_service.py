@@ -112,9 +112,13 @@ def test_a_running_limiter_keeps_its_numbers(shared):
     assert app.limiter.hit("bob").remaining == 4
 
 
-@pytest.mark.parametrize("store", [None, "memory://", "null://"])
+@pytest.mark.parametrize("store", [None, "memory://"])
 def test_a_limiter_that_no_other_process_can_reach_is_an_error(tmp_path, store):
     assert "one process's memory" in Service(tmp_path, f"'1/hour', store={store!r}").error("reset", "ann")
+
+
+def test_a_limiter_that_is_switched_off_says_so(tmp_path):
+    assert "admits everything" in Service(tmp_path, "'1/hour', store='null://'").error("usage", "ann")
 
 
 @pytest.mark.parametrize("words", [["usage"], ["reset"], ["pause", "--seconds", "5"]])
