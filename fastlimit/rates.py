@@ -29,8 +29,8 @@ _UNITS = {name: length for length, names in _UNIT_NAMES.items() for name in name
 _NUMBER = r"[0-9]{1,3}(?:\ [0-9]{3})+ | [0-9]+(?:_[0-9]+)*(?:\.[0-9]+)? | \.[0-9]+"
 # A count may have a negative exponent, as Python prints a small float.
 _RATE = re.compile(
-    rf"""(?P<count>(?:{_NUMBER}) (?:e-[0-9][0-9]?)?) \ ? (?:r|reqs?|requests?)? \ ?
-    (?:/|per) \ ? (?P<multiple>{_NUMBER})? \ ? (?P<unit>[a-z]*)
+    rf"""(?P<count>(?:{_NUMBER}) (?:e-[0-9][0-9]?)?) \ ? (?:r|reqs?|requests?|calls?|hits?)? \ ?
+    (?:/|per|\b(?:every|in|an?)\ ) \ ? (?P<multiple>{_NUMBER})? \ ? (?P<unit>[a-z]*)
     (?: \ ? (?:/\ ?|\bper\ ) (?P<per>[a-z_][\w.-]*) )?""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
@@ -96,6 +96,17 @@ def parse_rates(text: str) -> list[Clause]:
     """The rates in a string, which `;`, `,` or `|` divide."""
     if len(text) > _MAX_TEXT:
         raise ValueError(f"a rate string may have {_MAX_TEXT} characters, not {len(text)}")
+    try:
+        return _parse_clauses(text)
+    except ValueError:
+        from fastlimit.dialects import advice_for
+
+        if advice := advice_for(text):
+            raise ValueError(f"bad rate {text!r}: {advice}") from None
+        raise
+
+
+def _parse_clauses(text: str) -> list[Clause]:
     if _THOUSANDS.search(text):
         raise ValueError(f"bad rate {text!r}: a comma divides rates, so write numbers as in 1000 or 0.5")
     rates = []

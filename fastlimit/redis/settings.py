@@ -3,10 +3,10 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 import redis
 import redis.asyncio
@@ -29,6 +29,14 @@ _CLIENT_OPTIONS = (*_LOGIN_OPTIONS, *_SOCKET_OPTIONS, "redis_connect_func")
 _CLUSTER_OPTIONS = ("ssl", "max_connections", "response_callbacks")  # which are not for its connections
 _TLS_CLASSES = (redis.SSLConnection, redis.asyncio.SSLConnection)
 _SENTINEL_CLASSES = (redis.sentinel.SentinelManagedConnection, redis.asyncio.sentinel.SentinelManagedConnection)
+
+# An `@` can stand only in the login, so no part of a password is ever taken for a host, a service or an option.
+_SERVERS = r"(?P<scheme>rediss?)\+\w+://(?P<login>[^/?#]*@)?(?P<hosts>[^/?#@]+)"
+_QUERY = r"/?(?:\?(?P<query>[^#@]*))?"
+_CLUSTER_URL = re.compile(rf"{_SERVERS}(?:/0)?{_QUERY}")
+_SENTINEL_URL = re.compile(rf"{_SERVERS}/(?P<service>[^/?#@]+)(?P<db>/[0-9]+)?{_QUERY}")
+_SENTINEL_LOGIN = {"sentinel_username", "sentinel_password"}
+_ENCODED = "with any special characters percent-encoded"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -57,8 +65,50 @@ class Settings:
 
 
 def read_url(url: str, store_options: dict[str, Any]) -> Settings:
-    """Also overwrites those of `store_options` that the query names."""
-    url = re.sub(r"^valkey(?=s?://)", "redis", url.strip())
+    """Also overwrites those of `store_options` that the query names. The schemes with a `+` are those of `limits`."""
+    url = re.sub(r"^(async\+)?((redis|valkey)\+(?=unix://))?", "", url.strip())
+    url = re.sub(r"^valkey", "redis", url)
+    if re.match(r"rediss?\+cluster://", url):
+        return _read_cluster_url(url, store_options)
+    if re.match(r"rediss?\+sentinel://", url):
+        return _read_sentinel_url(url, store_options)
+    return _read_plain_url(url, store_options)
+
+
+def _read_cluster_url(url: str, store_options: dict[str, Any]) -> Settings:
+    if not (parts := _CLUSTER_URL.fullmatch(url)):
+        raise ValueError(f"a cluster's URL is redis+cluster://user:password@host:port,host:port, {_ENCODED}")
+    server = _read_plain_url(parts.expand(r"\g<scheme>://\g<login>any?\g<query>"), store_options).server
+    nodes = _at_each(parts["hosts"], 6379, server)
+    return Settings(nodes[0], nodes)
+
+
+def _read_sentinel_url(url: str, store_options: dict[str, Any]) -> Settings:
+    """As in `limits`, the sentinels get the primary's login, unless the query gives them their own."""
+    if not (parts := _SENTINEL_URL.fullmatch(url)):
+        raise ValueError(f"a Sentinel URL is redis+sentinel://user:password@host:port,host:port/service/db, {_ENCODED}")
+    query = dict(parse_qsl(parts["query"] or "", keep_blank_values=True))
+    own_login = {name.removeprefix("sentinel_"): query.pop(name) for name in query.keys() & _SENTINEL_LOGIN}
+    primary_url = parts.expand(r"\g<scheme>://\g<login>any\g<db>?") + urlencode(query)
+    primary = _read_plain_url(primary_url, store_options).server
+    dropped = {"db", "username", "password"} if own_login else {"db"}
+    options = {name: value for name, value in primary.options.items() if name not in dropped}
+    sentinel = replace(primary, options=options | {name: value for name, value in own_login.items() if value})
+    return Settings(primary, _at_each(parts["hosts"], 26379, sentinel), unquote(parts["service"]))
+
+
+def _at_each(hosts: str, default_port: int, server: Server) -> tuple[Server, ...]:
+    try:
+        places = [urlsplit(f"//{host.strip()}") for host in hosts.split(",")]
+        addresses = [(place.hostname or "", place.port or default_port) for place in places]
+        if not all(host for host, _ in addresses):
+            raise ValueError
+    except ValueError:  # whose text may quote a password that has lost its `@`
+        raise ValueError("a URL's servers are host:port, with commas between them, after any user:password@") from None
+    return tuple(replace(server, address=address) for address in addresses)
+
+
+def _read_plain_url(url: str, store_options: dict[str, Any]) -> Settings:
     try:
         parts = urlsplit(url)
         given: dict[str, Any] = dict(parse_url(url))  # type: ignore[no-untyped-call]
