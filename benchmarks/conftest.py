@@ -14,6 +14,7 @@ SECTIONS = [
     "shapes",
     "tenants",
     "shared",
+    "limits",
     "waiting",
     "redis",
     "http",
