@@ -298,7 +298,8 @@ class RequestLimitBase:
         store_error: type[Exception],
         fail: Callable[[Limiter, Any], Any],
         refuse: Callable[[Any, Decision], Awaitable[Any]],
-        wait_out: Callable[[ManualClock | None, int], Awaitable[None]],
+        hold: Callable[[Limiter, Decision], object],
+        wait_out: Callable[[ManualClock | None, int, Any], Awaitable[Any]],
     ) -> None: ...
     @property
     def _blocking(self) -> bool: ...
