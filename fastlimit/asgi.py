@@ -7,6 +7,7 @@ from typing import Any, Unpack
 from fastlimit._core import asgi_message, with_asgi_fields
 from fastlimit.http.hits import HITS, Hits
 from fastlimit.http.options import Limiters, Options, as_application
+from fastlimit.http.places import Place
 from fastlimit.http.problems import Problem
 from fastlimit.http.request_limit import RequestLimit
 
@@ -19,6 +20,7 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 _POLICY_VIOLATION = 1008
+_BODIES = "http.response.body", "http.response.pathsend", "http.response.zerocopysend"
 
 
 class RateLimitMiddleware:
@@ -38,11 +40,14 @@ class RateLimitMiddleware:
         if HITS not in scope:
             scope = {**scope, HITS: {}}
         hits = scope[HITS]
-        refusal = await self._limit.check(scope, hits)
-        if refusal is None:
+        outcome = await self._limit.check(scope, hits)
+        if outcome is None:
             await self.app(scope, receive, partial(_send_with_fields, hits, send))
+        elif type(outcome) is Place:
+            async with outcome:
+                await self.app(scope, receive, partial(_send_and_release, outcome, hits, send))
         else:
-            await refuse(refusal, scope, receive, send)
+            await refuse(outcome, scope, receive, send)
 
 
 def problem_app(problem: Problem) -> App:
@@ -73,3 +78,10 @@ async def _send_as_denial(send: Send, message: Message) -> None:
 
 async def _send_with_fields(hits: Hits, send: Send, message: Message) -> None:
     await send(asgi_message(message, hits))
+
+
+async def _send_and_release(place: Place, hits: Hits, send: Send, message: Message) -> None:
+    """The application may run on after its response, as for a background task."""
+    await send(asgi_message(message, hits))
+    if message["type"] in _BODIES and not message.get("more_body"):
+        await place.release_async()

@@ -1,28 +1,28 @@
 """A limit on a Django view, or on the whole site."""
 
-import copy
 import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, cast
 
-from fastlimit._core import fields_of
 from fastlimit.http.client_ip import ClientIP
 from fastlimit.http.extras import needs
-from fastlimit.http.hits import Hits, hits_of, write_fields
-from fastlimit.http.options import Limiters, Options, never_ok
+from fastlimit.http.hits import hits_of
+from fastlimit.http.options import Limiters, Options
+from fastlimit.http.places import Place
 from fastlimit.http.problems import Problem
 from fastlimit.http.request_limit import RequestLimit
 
 with needs("django"):
     from asgiref.sync import async_to_sync, iscoroutinefunction, markcoroutinefunction, sync_to_async
     from django.http import HttpResponse
-    from django.http.response import HttpResponseBase, ResponseHeaders
-    from django.utils.cache import add_never_cache_headers
+    from django.http.response import HttpResponseBase
     from django.utils.decorators import sync_and_async_middleware
     from django.views import View
+
+    from fastlimit.http.django_responses import hand_over, own_copy, watch_for_leavers, with_fields
 
 __all__ = ["rate_limit"]
 
@@ -47,17 +47,28 @@ def rate_limit(limiter: Limiters, **options: Unpack[Options]) -> Callable[[Handl
             if is_dispatch and _is_async_class(view, args):
                 return limited_async(*args, **kwargs)
             hits = hits_of(request := _request_in(args, kwargs))
-            refusal = in_thread.check_blocking(request, hits)
-            return _with_fields(hits, view(*args, **kwargs) if refusal is None else _refuse(request, refusal))
+            outcome = in_thread.check_blocking(request, hits)
+            if outcome is None:
+                return with_fields(hits, view(*args, **kwargs))
+            if type(outcome) is not Place:
+                return with_fields(hits, _refuse(request, outcome))
+            with outcome:
+                watch_for_leavers()
+                return with_fields(hits, _hand_over(outcome, request, view(*args, **kwargs)))
 
         async def limited_async(*args: Any, **kwargs: Any) -> Any:
             hits = hits_of(request := _request_in(args, kwargs))
-            refusal = await in_task.check(request, hits)
-            return _with_fields(hits, await view(*args, **kwargs) if refusal is None else _refuse(request, refusal))
+            outcome = await in_task.check(request, hits)
+            if outcome is None:
+                return with_fields(hits, await view(*args, **kwargs))
+            if type(outcome) is not Place:
+                return with_fields(hits, _refuse(request, outcome))
+            async with outcome:
+                return with_fields(hits, _hand_over(outcome, request, await view(*args, **kwargs)))
 
         wrapper = functools.wraps(view)(limited_async if iscoroutinefunction(view) else limited)
         if inspect.isfunction(view) and (ninja := _ninja()):
-            ninja.prepare(view, wrapper, lambda request, response: _with_fields(hits_of(request), response))
+            ninja.prepare(view, wrapper)
         return cast("Handler", wrapper)
 
     return decorate
@@ -95,7 +106,7 @@ def _request_limit(limiter: Limiters, options: Options, *, blocking: bool) -> Re
         return option if blocking else sync_to_async(option)
 
     keywords = {name: adapted(option) for name, option in options.items()}
-    return RequestLimit(_response, _own_copy, adapted(limiter), blocking=blocking, **keywords)
+    return RequestLimit(_response, own_copy, adapted(limiter), blocking=blocking, **keywords)
 
 
 def _is_async_class(dispatch: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
@@ -119,33 +130,13 @@ def _refuse(request: Any, refusal: HttpResponseBase) -> HttpResponseBase:
     return refusal
 
 
-def _response(problem: Problem) -> HttpResponse:
-    return HttpResponse(problem.body, status=int(problem.status), headers=problem.headers)
-
-
-def _own_copy(refusal: object) -> HttpResponseBase:
-    """`on_refused` may give one object for every refusal, and each request writes its own headers."""
-    if not isinstance(refusal, HttpResponseBase):
-        raise TypeError(f"on_refused must return an HttpResponse or None, not {type(refusal).__name__}")
-    response = object.__new__(type(refusal))  # copy.copy rejects one that has yet to render
-    vars(response).update(vars(refusal), headers=ResponseHeaders(refusal.headers), cookies=copy.copy(refusal.cookies))
-    add_never_cache_headers(response)  # so that no cache serves it to other clients
-    return never_ok(response)
-
-
-def _with_fields(hits: Hits, result: Any) -> Any:
-    """A django-ninja view returns data, which gets its fields once it has become a response."""
-    if isinstance(result, HttpResponseBase) and (fields := fields_of(hits)):
-        write_fields(hits, result)
-        result.headers = _Headers(result.headers, fields)
+def _hand_over(place: Place, request: Any, result: Any) -> Any:
+    if not isinstance(result, HttpResponseBase) and (ninja := _ninja()):
+        ninja.hold_if_in_operation(request, place)
+    else:
+        hand_over(place, request, result)
     return result
 
 
-class _Headers(ResponseHeaders):
-    """Pickles without one client's fields, so that `cache_page` cannot serve them to the next."""
-
-    def __init__(self, headers: ResponseHeaders, fields: Collection[str]) -> None:
-        vars(self).update(vars(headers), fields=fields)  # The base would check every header again.
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ResponseHeaders, ({name: value for name, value in self.items() if name not in vars(self)["fields"]},)
+def _response(problem: Problem) -> HttpResponse:
+    return HttpResponse(problem.body, status=int(problem.status), headers=problem.headers)

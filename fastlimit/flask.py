@@ -1,10 +1,9 @@
 """A limit on a Flask view, blueprint or app."""
 
-import asyncio
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, NoReturn, TypeVar, Unpack, cast
 from weakref import WeakSet
@@ -14,12 +13,14 @@ from fastlimit.http.extras import needs
 from fastlimit.http.fields import RETRY_AFTER
 from fastlimit.http.hits import Hits, hits_of, write_fields
 from fastlimit.http.options import Limiters, Options, never_ok
+from fastlimit.http.places import Place, holding, in_event_loop
 from fastlimit.http.problems import EXCEEDED, Problem
 from fastlimit.http.request_limit import RequestLimit
 from fastlimit.http.stacking import check_stacking, misplaced, reaches
 
 with needs("flask"):
-    from flask import Blueprint, Flask, Response, after_this_request, current_app, request, request_started
+    from flask import Blueprint, Flask, Response, after_this_request, current_app, request
+    from flask.signals import request_finished, request_started, request_tearing_down
     from werkzeug.exceptions import HTTPException, ServiceUnavailable, TooManyRequests
     from werkzeug.local import LocalProxy
 
@@ -27,6 +28,8 @@ __all__ = ["rate_limit"]
 
 View = Callable[..., Any]
 Target = TypeVar("Target", bound=View | Blueprint)
+
+_PLACES = "fastlimit.places"  # in the environ
 
 _under_a_limit: WeakSet[View] = WeakSet()  # the functions that have `@rate_limit` written above them
 _sound: WeakSet[View] = WeakSet()  # the functions through which no route goes around a limit by mistake
@@ -60,7 +63,7 @@ def _limited(limit: RequestLimit, view: View) -> View:
     @functools.wraps(view)
     def limited(*args: Any, **kwargs: Any) -> Any:
         _charge(limit)
-        return (current_app.ensure_sync(view) if is_async and not _caller_awaits() else view)(*args, **kwargs)
+        return (current_app.ensure_sync(view) if is_async and not in_event_loop() else view)(*args, **kwargs)
 
     if layers := check_stacking(view, _latest_view):
         _under_a_limit.update(layers)
@@ -87,14 +90,6 @@ def _twin(layers: list[FunctionType]) -> View:
     return twin
 
 
-def _caller_awaits() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
-
-
 def _check_route(app: Flask) -> None:
     """Catches the routes whose app or blueprint `check_stacking` cannot see."""
     rule = request.url_rule
@@ -114,16 +109,45 @@ def _charge(limit: RequestLimit) -> None:
     hits = hits_of(current.environ)
     after_this_request(functools.partial(_with_fields, hits))  # which reaches error pages too
     try:
-        refusal = limit.check_blocking(current, hits)
+        outcome = limit.check_blocking(current, hits)
     except HTTPException as error:  # from an `abort` in one of the callables
         if limit in hits and error.response is not None:
             error.response = _make_response(error.response)
         _raise_uncached(error)
-    if refusal is not None:
-        _refuse(refusal, hits)
+    if outcome is None:
+        return
+    if type(outcome) is not Place:
+        _refuse(outcome, hits)
+    current.environ.setdefault(_PLACES, []).append(outcome)
+    _watch_responses()
+
+
+@functools.cache
+def _watch_responses() -> None:
+    """Only from the first place on, since a receiver slows every request."""
+    request_finished.connect(_hand_over)
+    request_tearing_down.connect(_release_after_error)
+
+
+def _hand_over(app: Flask, response: Response) -> None:
+    """This gets the response that will be sent. A body that is whole in memory has no more work to do."""
+    for place in request.environ.pop(_PLACES, ()):
+        if response.is_sequence:
+            place.release()
+        else:
+            response.response = holding(place, cast("Iterable[bytes]", response.response))
+
+
+def _release_after_error(app: Flask, exc: BaseException | None = None) -> None:
+    """Flask also tears down a copy of the context, as for another thread, while the request still runs."""
+    if exc is not None:
+        for place in request.environ.pop(_PLACES, ()):
+            place.release()
 
 
 def _make_response(refusal: Any) -> Response:
+    if isinstance(refusal, tuple) and refusal and isinstance(refusal[0], Response):
+        refusal = _copy(refusal[0]), *refusal[1:]  # Flask writes the tuple's status and headers to the object.
     response = current_app.make_response(refusal)
     response.make_sequence()  # Flask starts to read a raised response, which would use up a stream.
     names_status = isinstance(refusal, tuple) and isinstance(refusal[1], int | str | bytes)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from fastlimit._core import fields_of, with_wsgi_fields
 from fastlimit.http.hits import HITS, Hits
 from fastlimit.http.options import Limiters, Options, as_application
+from fastlimit.http.places import Place, holding
 from fastlimit.http.problems import Problem
 from fastlimit.http.request_limit import RequestLimit
 
@@ -27,10 +28,16 @@ class RateLimitMiddleware:
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         hits = environ.setdefault(HITS, {})
-        refusal = self._limit.check_blocking(environ, hits)
-        app = self.app if refusal is None else refusal
-        # The body is not wrapped, so close(), len() and wsgi.file_wrapper work as they did.
-        return app(environ, partial(_start_with_fields, hits, start_response))
+        outcome = self._limit.check_blocking(environ, hits)
+        start_response = partial(_start_with_fields, hits, start_response)
+        if outcome is None:
+            # The body is not wrapped, so close(), len() and wsgi.file_wrapper work as they did.
+            return self.app(environ, start_response)
+        if type(outcome) is not Place:
+            return cast("WSGIApplication", outcome)(environ, start_response)
+        with outcome:
+            body = self.app(environ, start_response)
+            return holding(outcome.move(), body)
 
 
 def _start_with_fields(

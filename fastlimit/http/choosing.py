@@ -3,25 +3,20 @@
 import gc
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from types import CoroutineType
 from typing import Any
 from weakref import WeakSet, ref
 
-from fastlimit.http.options import check_inbound_limiter
 from fastlimit.limiter import Limiter
 
 _MOST_LOST = 10  # A program may replace its limiters now and then, so one loss proves nothing.
 _COLLECT_AT = (20, 40, 80, 160)  # A cycle may be all that keeps them. A correct program pays four times at most.
 
 
-def checked(choose: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    check = _Choices().check
+def checked(choose: Callable[[Any], Any], check_limiter: Callable[[Limiter], None]) -> Callable[[Any], Any]:
+    check = _Choices(check_limiter).check
     return lambda request: check(choose(request))
-
-
-def _owner_of_counts(limiter: Limiter) -> object | None:
-    """The object whose collection loses the limiter's counts, or None if they are outside this process."""
-    return None if limiter._store and limiter._store._spans_processes else limiter
 
 
 class _Choices:
@@ -29,23 +24,25 @@ class _Choices:
 
     A limiter is lost if it is gone within its period, by the time that the next new one is chosen. A cache still
     holds its latest entry then, so its evictions do not count. Threads that race here only miscount by a few.
+    A limiter is known by the backend that owns its counts, which those from `using` share.
     """
 
-    def __init__(self) -> None:
-        self._passed: WeakSet[Limiter] = WeakSet()
+    def __init__(self, check_limiter: Callable[[Limiter], None]) -> None:
+        self._check_limiter = check_limiter
+        self._passed: dict[int, ref[object]] = {}  # by id, since a WeakSet takes longer to search than a decision
         self._used_once: WeakSet[object] = WeakSet()
         self._latest: tuple[Callable[[], object], int] = (lambda: None, 0)  # and the end of its period
         self._lost = self._kept = 0
 
     def check(self, chosen: Any) -> Any:
-        if chosen is None or chosen in self._passed:
+        if chosen is None or (isinstance(chosen, Limiter) and id(chosen._backend.origin) in self._passed):
             return chosen
         if type(chosen) is CoroutineType:
             return self._check_later(chosen)
-        check_inbound_limiter(chosen)
-        owner = _owner_of_counts(chosen)
-        if owner is None or owner in self._used_once:
-            self._passed.add(chosen)
+        self._check_limiter(chosen)
+        owner = chosen._backend.origin
+        if chosen._store._spans_processes or owner in self._used_once:
+            self._passed[id(owner)] = ref(owner, partial(self._passed.pop, id(owner)))
             self._lost = 0
         else:
             self._watch(owner, max(policy.rate.period_ns for policy in chosen.policies))

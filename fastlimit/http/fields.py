@@ -9,7 +9,7 @@ from urllib.parse import quote
 from fastlimit._checks import SECOND
 from fastlimit._core import Decision, x_ratelimit_fields
 from fastlimit.limiter import Limiter
-from fastlimit.policies import Policy
+from fastlimit.policies import Concurrency, Policy
 
 RETRY_AFTER = "Retry-After"
 
@@ -28,7 +28,8 @@ def _ietf(units: str, time: str, limiter: Limiter, decision: Decision, now_ns: i
     names = _policy_names(limiter.name, len(policies))
     # The first stands in if an update has just replaced the policy that decided.
     name = names[policies.index(decision.policy) if decision.policy in policies else 0]
-    seconds = decision.retry_after or decision.reset_after  # a refusal must not point past its Retry-After
+    # A refusal must not point past its Retry-After, and nobody knows when a place will come back.
+    seconds = decision.retry_after or (math.inf if isinstance(decision.policy, Concurrency) else decision.reset_after)
     window = "" if seconds == math.inf else f";{time}={math.ceil(seconds)}"
     return {
         "RateLimit": f"{name};{units}={decision.remaining}{window}",
@@ -45,6 +46,8 @@ def _policy_names(limiter_name: str | None, count: int) -> tuple[str, ...]:
 def _quota(name: str, policy: Policy) -> str:
     """The limit, and the seconds that it takes to come back, rounded up so as never to overstate the rate."""
     limit, rate = policy.limit, policy.rate
+    if isinstance(policy, Concurrency):
+        return f'{name};q={limit};qu="concurrent-requests"'
     window = -(-(limit or 1) * rate.period_ns // ((rate.count or 1) * SECOND))
     return f"{name};q={limit};w={window}"
 

@@ -20,13 +20,13 @@ class Headers(Protocol):
 
 
 def decision_of(request: Any, limiter: Limiter | None = None) -> Decision | None:
-    """The latest Decision, or the latest by `limiter`, or None.
+    """The latest Decision, or the latest on `limiter`'s counts, with any numbers, or None.
 
     It takes an incoming request, scope or environ, or the response to an outgoing request.
     """
     hits: Reversible[Hit | RequestHit] = hits_on(request) if status_of(request) else hits_of(request).values()
     for hit in reversed(hits):
-        if limiter is None or limiter is hit.limiter:
+        if limiter is None or limiter._backend.origin is hit.limiter._backend.origin:
             return hit.decision
     return None
 

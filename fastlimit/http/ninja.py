@@ -8,7 +8,6 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import SimpleNamespace
 from typing import Any
 
 from ninja import NinjaAPI, Router
@@ -16,10 +15,12 @@ from ninja.decorators import decorate_view
 from ninja.errors import Throttled
 from ninja.operation import Operation
 
+from fastlimit.http.django_responses import hand_over, with_fields
+from fastlimit.http.hits import hits_of
+from fastlimit.http.places import Place
 from fastlimit.http.stacking import check_stacking
 
 View = Callable[..., Any]
-Finish = Callable[[Any, Any], Any]  # gives the response to send, from the request and a response
 
 _OUTCOME = "fastlimit.outcome"  # in META while an operation runs
 _PREPARED = "_fastlimit_prepared"  # on a limited view, and through functools.wraps on all that wraps it
@@ -29,14 +30,27 @@ class _Refused(Throttled):
     pass
 
 
-def prepare(view: View, limited: View, finish: Finish) -> None:
+class _Outcome:
+    def __init__(self) -> None:
+        self.response: Any = None
+        self.refusal: Any = None
+        self.places: list[Place] = []
+
+    def finish(self, request: Any) -> Any:
+        response = self.refusal or self.response
+        for place in self.places:
+            hand_over(place, request, response)
+        return with_fields(hits_of(request), response)
+
+
+def prepare(view: View, limited: View) -> None:
     """This has no effect on a view that django-ninja never routes."""
     check_stacking(view, _views_of)
     # functools.wraps has copied a routed view's operation, which decorate_view would change in place of the next one.
     limited.__dict__ = {name: value for name, value in vars(limited).items() if not issubclass(type(value), Operation)}
     if not hasattr(limited, _PREPARED):
         setattr(limited, _PREPARED, True)
-        decorate_view(functools.partial(_around_operation, finish))(limited)
+        decorate_view(_around_operation)(limited)
     # django-ninja would look up postponed annotations among the wrapper's globals.
     with suppress(Exception):  # a hint that only a type checker can evaluate
         if any(isinstance(hint, str) for hint in limited.__annotations__.values()):
@@ -49,6 +63,12 @@ def raise_if_in_operation(request: Any, refusal: Any) -> None:
         raise _Refused(wait=None)
 
 
+def hold_if_in_operation(request: Any, place: Place) -> None:
+    """The view's data may be a lazy query or a generator, whose work is still to come."""
+    if outcome := request.META.get(_OUTCOME):
+        outcome.places.append(place.move())
+
+
 def _views_of(value: Any) -> list[View]:
     if issubclass(type(value), NinjaAPI):
         value = value.default_router
@@ -57,25 +77,35 @@ def _views_of(value: Any) -> list[View]:
     return [value.view_func] if issubclass(type(value), Operation) else []
 
 
-def _around_operation(finish: Finish, run: View) -> View:
+def _around_operation(run: View) -> View:
     def operation(request: Any, **parameters: Any) -> Any:
-        with _running(request) as outcome:
-            outcome.response = run(request, **parameters)
-        return finish(request, outcome.refusal or outcome.response)
+        outcome = _Outcome()
+        try:
+            with _running(request, outcome):
+                outcome.response = run(request, **parameters)
+            return outcome.finish(request)
+        finally:
+            for place in outcome.places:
+                place.release()
 
     async def async_operation(request: Any, **parameters: Any) -> Any:
-        with _running(request) as outcome:
-            outcome.response = await run(request, **parameters)
-        return finish(request, outcome.refusal or outcome.response)
+        outcome = _Outcome()
+        try:
+            with _running(request, outcome):
+                outcome.response = await run(request, **parameters)
+            return outcome.finish(request)
+        finally:
+            for place in outcome.places:
+                await place.release_async()
 
     return functools.wraps(run)(async_operation if inspect.iscoroutinefunction(run) else operation)
 
 
 @contextmanager
-def _running(request: Any) -> Iterator[SimpleNamespace]:
-    request.META[_OUTCOME] = outcome = SimpleNamespace(refusal=None, response=None)
+def _running(request: Any, outcome: _Outcome) -> Iterator[None]:
+    request.META[_OUTCOME] = outcome
     try:
         with suppress(_Refused):  # from a limit that decorate_view has put between this and the operation
-            yield outcome
+            yield
     finally:
         request.META.pop(_OUTCOME, None)

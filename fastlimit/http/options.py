@@ -33,7 +33,7 @@ def check_limiter(limiter: object) -> None:
         raise TypeError(f"expected a limiter such as Limiter('100/minute', store='memory://'), not {limiter!r}")
 
 
-def check_inbound_limiter(limiter: Limiter) -> None:
+def check_inbound_limiter(limiter: Limiter, *, has_key: bool) -> None:
     check_limiter(limiter)
     if limiter._store is None:
         raise ValueError(
@@ -41,6 +41,9 @@ def check_inbound_limiter(limiter: Limiter) -> None:
             "store='memory://' for one process, store='shared://myapp' for all workers on a host, or "
             "store='redis://...' for all hosts. The last two also need a name=."
         )
+    if not has_key and (names := limiter._backend.names)[0] is not None:
+        mapping = ", ".join(f"{name!r}: ..." for name in names)
+        raise ValueError(f"{limiter} names its keys, so the limit needs key=lambda request: {{{mapping}}}")
 
 
 def as_application(refusal: object) -> object:

@@ -3,19 +3,22 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from types import CoroutineType
 from typing import Any
 
 from fastlimit._checks import flag
 from fastlimit._core import Decision, RequestLimitBase
 from fastlimit.aio import hit_slowly
-from fastlimit.arguments import check_constants
+from fastlimit.arguments import Key, check_constants
 from fastlimit.clock import ManualClock
 from fastlimit.errors import StoreError
 from fastlimit.http.choosing import checked
 from fastlimit.http.client_ip import ClientIP
 from fastlimit.http.fields import DIALECTS, Dialect, retry_after
 from fastlimit.http.options import Limiters, check_callable, check_inbound_limiter
+from fastlimit.http.places import Place
 from fastlimit.http.problems import EXCEEDED, NEVER_FITS, STORE_FULL, UNAVAILABLE, Problem
 from fastlimit.limiter import Limiter
 from fastlimit.waiting.sleeps import sleeps_through
@@ -23,12 +26,13 @@ from fastlimit.waiting.waiters import TaskWaiter, ThreadWaiter
 
 _log = logging.getLogger("fastlimit")
 _CLIENT_IP = ClientIP()
+_NOT_GIVEN = object()
 
 
 class RequestLimit(RequestLimitBase):
     """`respond` makes the framework's response of a problem, and `adopt` of what `on_refused` returns.
 
-    A `blocking` limit is for threads, not event loops.
+    `default_key` is for when no `key` is given. A `blocking` limit is for threads, not event loops.
     """
 
     __slots__ = ("_adopt", "_on_refused", "_respond")
@@ -38,17 +42,20 @@ class RequestLimit(RequestLimitBase):
         respond: Callable[[Problem], Any],
         adopt: Callable[[Any], Any],
         limiter: Limiters,
+        default_key: Callable[[Any], Key] = _CLIENT_IP,
         /,
         *,
         blocking: bool,
-        key: Any = _CLIENT_IP,
+        key: Any = _NOT_GIVEN,
         cost: Any = 1,
         on_refused: Callable[[Any, Decision], Any] | None = None,
         enforce: bool = True,
         headers: Dialect = "x-ratelimit",
     ) -> None:
+        check = partial(check_inbound_limiter, has_key=key is not _NOT_GIVEN)
+        key = default_key if key is _NOT_GIVEN else key
         if not callable(limiter):
-            check_inbound_limiter(limiter)
+            check(limiter)
         check_constants(limiter, key, cost)
         for name, term in (("limiter", limiter), ("key", key), ("cost", cost)):
             if callable(term):
@@ -57,11 +64,11 @@ class RequestLimit(RequestLimitBase):
             check_callable("on_refused", on_refused, "request", "decision", blocking=blocking)
         if headers not in DIALECTS:
             raise ValueError(f"headers must be one of {', '.join(map(repr, DIALECTS))}, not {headers!r}")
-        chooser = checked(limiter) if callable(limiter) else limiter
+        chooser = checked(limiter, check) if callable(limiter) else limiter
         super().__init__(
             chooser, key, cost, blocking=blocking, enforce=flag("enforce", enforce),
             describe=DIALECTS[headers], describe_wait=retry_after, hit_async=hit_slowly, store_error=StoreError,
-            fail=self._fail, refuse=self._refuse, wait_out=self._wait_out,
+            fail=self._fail, refuse=self._refuse, hold=Place, wait_out=self._wait_out,
         )  # fmt: skip
         self._respond, self._adopt, self._on_refused = respond, adopt, on_refused
 
@@ -81,7 +88,13 @@ class RequestLimit(RequestLimitBase):
             return self._respond(NEVER_FITS if decision.retry_after == math.inf else EXCEEDED)
         return self._adopt(response)
 
-    async def _wait_out(self, clock: ManualClock | None, delay_ns: int) -> None:
+    async def _wait_out(self, clock: ManualClock | None, delay_ns: int, place: Place | None) -> Place | None:
+        """A request that is interrupted here gives its place back."""
+        with place or nullcontext():
+            await self._sleep(clock, delay_ns)
+            return place and place.move()
+
+    async def _sleep(self, clock: ManualClock | None, delay_ns: int) -> None:
         if self._blocking:
             thread = ThreadWaiter(())
             for seconds in sleeps_through(delay_ns, clock, thread):

@@ -3,6 +3,7 @@
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
+from algorithms.rules cimport PLACES
 from base.arithmetic cimport SECOND
 
 from operator import attrgetter
@@ -22,6 +23,9 @@ cdef class RequestHit:
 
 def x_ratelimit_fields(limiter, Decision decision not None, uint64_t now_ns):
     cdef uint64_t after = decision.outcome.reset_after
+    # A place may come back at any time, so a client that waits for the reset must not wait out the timeout.
+    if (<LimiterBase?>limiter).backend().places and decision.policy._algorithm == <int>PLACES:
+        after = max(min(after, <uint64_t>SECOND), decision.outcome.wait if decision.reason == "paused" else 0)
     cdef uint64_t reset = now_ns // SECOND + after // SECOND + (now_ns % SECOND + after % SECOND + SECOND - 1) // SECOND
     return {
         "X-RateLimit-Limit": f"{decision.outcome.limit}",

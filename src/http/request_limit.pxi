@@ -12,19 +12,22 @@ cdef class RequestLimitBase:
     """The compiled part of RequestLimit: the path of an admitted request. It is handed the other paths."""
 
     cdef object limiter, key, cost  # each a value, or a callable of the request
-    cdef object describe, describe_wait, hit_async, store_error, fail, refuse, wait_out
+    cdef object describe, describe_wait, hit_async, store_error, fail, refuse, hold, wait_out
     cdef readonly bint _blocking, _enforce
 
     def __init__(
         self, limiter, key, cost, *, bint blocking, bint enforce,
-        describe, describe_wait, hit_async, store_error, fail, refuse, wait_out,
+        describe, describe_wait, hit_async, store_error, fail, refuse, hold, wait_out,
     ):
         self.limiter, self.key, self.cost, self._blocking, self._enforce = limiter, key, cost, blocking, enforce
         self.describe, self.describe_wait, self.hit_async = describe, describe_wait, hit_async
-        self.store_error, self.fail, self.refuse, self.wait_out = store_error, fail, refuse, wait_out
+        self.store_error, self.fail, self.refuse, self.hold, self.wait_out = store_error, fail, refuse, hold, wait_out
 
     async def check(self, request, dict hits not None):
-        """Hit the request and add it to `hits`. Returns the refusal, or None once the request may go on."""
+        """Hit the request and add it to `hits`. Returns the refusal, or once the request may go on None or its Place.
+
+        The caller must release a Place.
+        """
         limiter, key, cost = self.limiter, self.key, self.cost
         if callable(limiter):
             if type(limiter := limiter(request)) is CoroutineType:
@@ -53,8 +56,10 @@ cdef class RequestLimitBase:
         hits[self] = hit
         if decision.outcome.wait:
             return await self.refuse(request, decision)
+        place = self.hold(limiter, decision) if backend.places else None
         if decision.outcome.delay and self._enforce:
-            await self.wait_out(backend.clock, decision.outcome.delay)
+            return await self.wait_out(backend.clock, decision.outcome.delay, place)
+        return place
 
     def check_blocking(self, request, hits):
         """`check`, which in a blocking limit has nothing to suspend for."""

@@ -17,6 +17,7 @@ from django.test import override_settings
 from django.urls import path
 
 import fastlimit.django
+import fastlimit.drf
 import fastlimit.flask
 from fastlimit import Limiter, asgi, wsgi
 from fastlimit.fastapi import RateLimit
@@ -144,6 +145,23 @@ def django_site(handler, view, whole, *arguments, **options):
     return partial(call_asgi if handler is ASGIHandler else call_wsgi, app)
 
 
+def drf_view(view, *throttles, **attributes):
+    from rest_framework.views import APIView  # It reads the settings.
+
+    attributes |= {"get": staticmethod(view), "throttle_classes": throttles}
+    return type("View", (APIView,), attributes).as_view()
+
+
+def drf_site(*arguments, **options):
+    return partial(
+        call_wsgi, django_app(WSGIHandler, drf_view(django_view, fastlimit.drf.throttle(*arguments, **options)))
+    )
+
+
+def django_response(body, status):
+    return HttpResponse(body, status=status)
+
+
 # Each adapter's site, and its framework's response class, which takes a body and then a status.
 SITES = {
     "asgi": (asgi_site, fastapi.Response),
@@ -151,10 +169,11 @@ SITES = {
     "fastapi": (fastapi_site, fastapi.Response),
     "flask": (partial(flask_site, flask_view), flask.Response),
     "flask-async": (partial(flask_site, async_flask_view), flask.Response),
+    "drf": (drf_site, django_response),
     **{
         f"django{mode}{place}": (
             partial(django_site, handler, view, bool(place)),
-            lambda body, status: HttpResponse(body, status=status),
+            django_response,
         )
         for mode, handler, view in [("", WSGIHandler, django_view), ("-async", ASGIHandler, async_django_view)]
         for place in ("", "-middleware")

@@ -273,6 +273,12 @@ def test_drf_functions(serve, limit, above):
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "60")
 
 
+def test_drf_data_may_be_the_refusal_outside_its_view(serve):
+    limit = rate_limit(limiter("0/s"), on_refused=lambda request, decision: Response({"error": "no"}))
+    refused = serve(limit(decorators.api_view()(lambda request: Response())))()
+    assert (refused.status_code, refused.json()) == (429, {"error": "no"})
+
+
 def test_drf_methods_know_the_user_and_may_refuse_with_data(serve):
     class ByQuery(authentication.BaseAuthentication):
         def authenticate(self, request):

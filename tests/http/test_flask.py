@@ -325,6 +325,22 @@ def test_a_cache_above_the_limit_keeps_no_refusal_and_no_fields(app, get, kind, 
     assert (cached.text, "x-ratelimit-remaining" in cached.headers) == ("page", False)
 
 
+def test_a_cache_that_keeps_none_can_filter_out_refusals(app, get):
+    cache, budget = Cache(app, config={"CACHE_TYPE": "SimpleCache"}), limiter("1/hour")
+    cached = cache.cached(cache_none=True, response_filter=lambda result: getattr(result, "status_code", 200) < 400)
+    app.get("/")(cached(rate_limit(budget)(lambda: "page")))
+    budget.hit("203.0.113.7")
+    assert (statuses(get, 2), get(peer=OTHER).text) == ([429, 429], "page")
+
+
+def test_a_constant_response_in_a_tuple_is_left_as_it_was(app, get):
+    constant = flask.Response("no")
+    own = constant.status, list(constant.headers)
+    app.get("/")(rate_limit(limiter("0/s"), on_refused=lambda *_: (constant, 420, {"Why": "limit"}))(lambda: ""))
+    assert [(get().status_code, get().headers["why"], get().text) for _ in range(2)] == [(420, "limit", "no")] * 2
+    assert (constant.status, list(constant.headers)) == own
+
+
 def test_a_cache_below_the_limit_is_counted(app, get):
     cache = Cache(app, config={"CACHE_TYPE": "SimpleCache"})
     app.get("/")(rate_limit(limiter("2/hour"))(cache.cached()(lambda: flask.Response("page"))))

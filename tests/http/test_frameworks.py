@@ -14,7 +14,7 @@ from fastapi import Depends, Header
 
 from fastlimit import Decision, asgi, wsgi
 from fastlimit.django import rate_limit as django_limit
-from fastlimit.fastapi import RateLimit
+from fastlimit.fastapi import RESPONSES, RateLimit
 from fastlimit.flask import rate_limit as flask_limit
 from fastlimit.http import decision_of
 from tests.http import sites
@@ -130,6 +130,15 @@ def test_fastapi_lets_the_app_handle_429_or_override_the_limit():
     assert (call_asgi(app).text, call_asgi(app).headers["x-ratelimit-limit"]) == ("ours", "1")
     app.dependency_overrides[limit] = lambda: None
     assert call_asgi(app).status_code == 200
+
+
+def test_fastapi_shows_the_refusal_in_its_openapi_page():
+    app = fastapi.FastAPI(dependencies=[RateLimit(limiter("1/hour"))], responses=RESPONSES)
+    app.get("/")(lambda: "")
+    shown = call_asgi(app, "/openapi.json").json()["paths"]["/"]["get"]["responses"]["429"]
+    _, refused = call_asgi(app), call_asgi(app)
+    assert shown["content"][refused.headers["content-type"]]["example"] == refused.json()
+    assert [name in refused.headers for name in shown["headers"]] == [True]
 
 
 def test_fastapi_limits_a_handshake():

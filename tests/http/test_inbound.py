@@ -2,16 +2,32 @@
 
 import asyncio
 import functools
+import gc
+import itertools
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 
-from fastlimit import FixedWindow, LeakyBucket, Limiter, ManualClock, MemoryStore, StoreError, TokenBucket
-from fastlimit.http import ClientIP
+from fastlimit import (
+    Concurrency,
+    FixedWindow,
+    LeakyBucket,
+    Limiter,
+    ManualClock,
+    MemoryStore,
+    StoreError,
+    TokenBucket,
+    wsgi,
+)
+from fastlimit.http import ClientIP, decision_of
 from fastlimit.reference import ReferenceStore
 from tests.http.sites import SITES, limiter, statuses
+
+SYNC_ONLY = "wsgi", "flask", "drf"
 
 
 @pytest.fixture(params=SITES)
@@ -28,7 +44,7 @@ def limit_fields(response):
     return {name: value for name, value in response.headers.items() if "ratelimit" in name or name == "retry-after"}
 
 
-def test_each_client_gets_its_limit_and_is_told_of_it(site):
+def test_each_client_gets_its_limit_and_is_told_of_it(adapter, site):
     clock = ManualClock(1_800_000_000.25)
     get = site(limiter("2/minute", clock=clock))
     first = get()
@@ -39,9 +55,11 @@ def test_each_client_gets_its_limit_and_is_told_of_it(site):
 
     clock.advance(20)
     refused = get()
-    assert refused.status_code == refused.json()["status"] == 429
-    assert refused.headers["content-type"] == "application/problem+json"
-    assert refused.headers["content-length"] == str(len(refused.content))
+    assert refused.status_code == 429
+    if adapter != "drf":  # which words a refusal itself
+        assert refused.json()["status"] == 429
+        assert refused.headers["content-type"] == "application/problem+json"
+        assert refused.headers["content-length"] == str(len(refused.content))
     assert limit_fields(refused) == told | {"x-ratelimit-remaining": "0", "retry-after": "40"}
     assert get(peer="203.0.113.8").status_code == 200
 
@@ -78,6 +96,91 @@ def test_the_ietf_fields(site, clock, dialect, state):
     assert limit_fields(get()) == policy | {"ratelimit": state.format(0, 10), "retry-after": "10"}
 
 
+def test_no_dialect_tells_a_client_to_wait_out_a_places_timeout(site, clock):
+    places = limiter(Concurrency(1, timeout=600), name="jobs", clock=clock)
+    plain, ietf = site(places, key="all"), site(places, key="all", headers="draft-12")
+    told = {"x-ratelimit-limit": "1", "x-ratelimit-remaining": "0", "x-ratelimit-reset": "1"}
+    policy = {"ratelimit-policy": '"jobs";q=1;qu="concurrent-requests"'}
+    assert [limit_fields(plain()), limit_fields(ietf())] == [told, policy | {"ratelimit": '"jobs";a=0'}]
+    places.hit("all")
+    assert limit_fields(plain()) == told | {"retry-after": "1"}
+    assert limit_fields(ietf()) == policy | {"ratelimit": '"jobs";a=0;w=1', "retry-after": "1"}
+
+
+@pytest.mark.parametrize("policy", ["5/minute", Concurrency(5, timeout=600)], ids=str)
+def test_a_paused_key_is_told_when_its_pause_ends(site, clock, policy):
+    paused = limiter(policy, clock=clock)
+    paused.pause("203.0.113.7", seconds=900)
+    refused = site(paused)()
+    told = {"x-ratelimit-limit": "5", "x-ratelimit-remaining": "0", "x-ratelimit-reset": "900", "retry-after": "900"}
+    assert (refused.status_code, limit_fields(refused)) == (429, told)
+    assert site(paused, headers="draft-12")().headers["ratelimit"] == '"default";a=0;w=900'
+
+
+def test_a_calendar_window_resets_at_its_own_midnight(site):
+    april = int(datetime(2027, 4, 1, tzinfo=ZoneInfo("Europe/Paris")).timestamp())
+    monthly = limiter(FixedWindow("9/month", tz="Europe/Paris"), clock=ManualClock(april - 500))
+    assert site(monthly)().headers["x-ratelimit-reset"] == str(april)
+    told = {"ratelimit": '"default";a=7;w=500', "ratelimit-policy": f'"default";q=9;w={30 * 86_400}'}
+    assert limit_fields(site(monthly, headers="draft-12")()) == told
+
+
+def test_named_keys_are_charged_together(site, clock):
+    both, address = limiter("2/minute per user; 3/hour per org", name="api", clock=clock), ClientIP()
+    get = site(both, key=lambda request: {"user": address(request), "org": "acme"}, headers="draft-12")
+    assert statuses(get, 4) == [200, 200, 429, 429]
+    assert get().headers["ratelimit"] == '"api-1";a=0;w=60'
+    assert statuses(get, 2, peer="203.0.113.8") == [200, 429]
+    assert get(peer="203.0.113.9").headers["ratelimit"] == '"api-2";a=0;w=3600'
+
+
+@pytest.mark.parametrize("rates", ["2/minute per user", "2/minute per user; 3/hour per org"])
+def test_named_keys_need_an_explicit_key(site, rates, caplog):
+    named = limiter(rates)
+    with pytest.raises(ValueError, match=r"needs key=lambda request: {'user': \.\.\."):
+        site(named)
+    assert "needs key=" in complaint(site(lambda request: named), caplog)
+    assert site(lambda request: named, key={"user": 1, "org": 2})().status_code == 200
+
+
+def test_each_request_may_bring_its_own_numbers(site, clock):
+    heard, counts = [], iter([*range(30, 0, -1), 99])
+    plan = limiter("5/minute", clock=clock, observer=lambda limiter, key, decision: heard.append(decision.allowed))
+    get = site(lambda request: plan.using(f"{next(counts)}/minute"), headers="draft-12")
+    assert statuses(get, 30) == [200] * 15 + [429] * 15
+    assert limit_fields(get()) == {"ratelimit": '"default";a=83;w=60', "ratelimit-policy": '"default";q=99;w=60'}
+    assert heard == [True] * 15 + [False] * 15 + [True]
+
+
+def test_a_decision_is_found_by_any_limiter_on_its_counts(site):
+    plan, found = limiter("5/minute"), []
+
+    def look(request, decision):
+        found.extend(
+            decision_of(request, each) is decision for each in (plan, plan.using("7/minute"), limiter("0/minute"))
+        )
+
+    site(lambda request: plan.using("0/minute"), on_refused=look)()
+    assert found == [True, True, False]
+
+
+def test_the_observer_hears_once_of_a_hit_that_had_to_be_awaited(site):
+    heard = []
+    get = site(Limiter("1/hour", store=ReferenceStore(), observer=lambda limiter, key, decision: heard.append(key)))
+    assert (statuses(get, 2), heard) == ([200, 429], ["203.0.113.7"] * 2)
+
+
+def test_many_rates_leave_nothing_behind():
+    plan, counts = limiter("5/minute"), itertools.count(10**6)
+    app = wsgi.RateLimitMiddleware(
+        lambda *_: [], lambda _: plan.using(f"{next(counts)}/minute"), key="", headers="draft-12"
+    )
+    for _ in range(30_000):
+        app({}, None)
+    gc.collect()
+    assert sum(type(each) is Limiter for each in gc.get_objects()) < 15_000
+
+
 def test_a_limiters_name_stays_text(site):
     response = site(limiter("0/s", name='a"\\\r\nb: é\ud800;q=9,'), headers="draft-12")()
     assert response.headers["ratelimit-policy"] == '"a%22%5c%0d%0ab: %c3%a9%ed%a0%80%3bq%3d9%2c";q=0;w=1'
@@ -111,7 +214,7 @@ def test_callables_may_be_async_where_they_can_be_awaited(adapter, site):
 
     teapot = SITES[adapter][1]("no", 418)
     options = {"key": constantly("all"), "cost": constantly(2), "on_refused": constantly(teapot)}
-    if adapter.startswith(("wsgi", "flask")):
+    if adapter.startswith(SYNC_ONLY):
         with pytest.raises(TypeError, match="not async def"):
             site(limiter("3/hour"), **options)
     else:
@@ -280,9 +383,15 @@ async def made_later(request):
     return limiter("1/hour")
 
 
-@pytest.mark.parametrize("make", [lambda request: limiter("1/hour"), held_by, in_a_cycle, made_later])
+def with_other_numbers(request):
+    return limiter("1/hour").using("2/hour")
+
+
+@pytest.mark.parametrize(
+    "make", [lambda request: limiter("1/hour"), held_by, in_a_cycle, made_later, with_other_numbers]
+)
 def test_a_memory_limiter_made_for_each_request_fails(adapter, site, make, caplog):
-    if make is made_later and adapter.startswith(("wsgi", "flask")):
+    if make is made_later and adapter.startswith(SYNC_ONLY):
         pytest.skip("nothing can await it")
     get = site(make)
     assert any("never refuse" in complaint(get, caplog, 200, 500) for _ in range(200))
@@ -310,7 +419,7 @@ def test_a_limiter_may_be_made_on_demand_if_its_counts_last(site, shared_store):
     assert statuses(site(lambda request: Limiter("1/hour", name="site", store=store)), 2) == [200, 429]
 
 
-@pytest.mark.parametrize("adapter", [name for name in SITES if not name.startswith(("wsgi", "flask"))])
+@pytest.mark.parametrize("adapter", [name for name in SITES if not name.startswith(SYNC_ONLY)])
 def test_a_callable_may_be_an_object_with_an_async_call(site):
     class Constantly:
         def __init__(self, value):

@@ -161,11 +161,12 @@ def test_the_middleware_imports_no_framework():
     assert not {"asgiref", "django", "fastapi", "flask", "httpx", "requests", "starlette"} & set(loaded)
 
 
-@pytest.mark.parametrize("extra", ["django", "fastapi", "flask", "httpx", "requests"])
+@pytest.mark.parametrize("extra", ["django", "fastapi", "flask", "httpx", "requests", "drf"])
 def test_a_missing_extra_says_how_to_install_it(extra, monkeypatch):
-    for name in [name for name in sys.modules if name.partition(".")[0] == extra]:
+    package = "rest_framework" if extra == "drf" else extra
+    for name in [name for name in sys.modules if name.partition(".")[0] == package]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.delitem(sys.modules, f"fastlimit.{extra}", raising=False)
-    monkeypatch.setitem(sys.modules, extra, None)
+    monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
         __import__(f"fastlimit.{extra}")
