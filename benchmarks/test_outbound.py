@@ -4,12 +4,15 @@ Four processes share a limiter and call, with 16 tasks each, a local server that
 """
 
 import asyncio
+import multiprocessing
 import random
 import statistics
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import httpx
@@ -27,20 +30,26 @@ from tests.outbound.fleet import anthropic_caller, github_worker, llm_worker, op
 from tests.outbound.upstream import GitHub, Llm, serving
 from tests.redis.servers import Server
 
-SECONDS, TASKS, JITTER = 20, 16, 0.03
-REQUESTS, TOKENS, PERIOD = 250, 70_000, 4  # A call uses 350 tokens on average, so tokens run out first.
+SECONDS, TASKS, JITTER = 24, 16, 0.03
+REQUESTS, TOKENS, PERIOD = 125, 35_000, 4  # A call uses 350 tokens on average, so tokens run out first.
 MEAN_CALL = 350
 MARGIN = 0.98
 SDKS = {"OpenAI": openai_caller, "Anthropic": anthropic_caller}
 
 
-@pytest.fixture(params=["a shared file", "Redis"])
-def store(request, tmp_path):
-    if request.param == "Redis":
-        with Server() as server:
-            yield request.param, server.url
-    else:
-        yield request.param, f"shared://{tmp_path}"
+@pytest.fixture
+def stores(tmp_path):
+    # The workers are forked from a process that has loaded the SDKs, which takes seconds.
+    multiprocessing.set_forkserver_preload([__name__, "anthropic.resources.messages", "openai.resources.chat"])
+    with Server() as server:
+        yield {"a shared file": f"shared://{tmp_path}", "Redis": server.url}
+
+
+def side_by_side(run, *choices):
+    """Each combination has its own server, limiter and four processes, which mostly sleep."""
+    cases = list(product(*choices))
+    with ThreadPoolExecutor(len(cases)) as pool:
+        return zip(cases, pool.map(run, *zip(*cases, strict=True)), strict=True)
 
 
 @contextmanager
@@ -52,8 +61,9 @@ def other_user(server, share):
         due = time.monotonic()
         while share and not stop.wait(due - time.monotonic()):
             due += gaps.expovariate(share * TOKENS / PERIOD / MEAN_CALL)
-            if not server.charge(MEAN_CALL):
-                got.append((time.time(), MEAN_CALL))
+            while (wait := server.charge(MEAN_CALL)) and not stop.wait(wait):  # It retries, so it does get its share.
+                pass
+            got.append((time.time(), MEAN_CALL))
 
     thread = threading.Thread(target=keep_calling)
     try:
@@ -69,35 +79,38 @@ def other_user(server, share):
     [(0, 1, 0, 5), (0.4, 1, 1, 10), (0.4, 100, 1, 10)],
     ids=["alone", "other-user", "loose"],
 )
-@pytest.mark.parametrize("sdk", SDKS)
-def test_llm(record, store, sdk, share, looseness, most_refused, most_unused):
-    server = Llm(REQUESTS, TOKENS, PERIOD, JITTER, latency=0.4)
-    rates = (f"{int(count * MARGIN * looseness)}/{PERIOD}s" for count in (REQUESTS, TOKENS))
-    limiter = Limiter(*map(TokenBucket, rates), name="llm", store=store[1])
-    with serving(server.handle) as url, other_user(server, share) as (start_other, others):
-        run_fleet(llm_worker, SDKS[sdk], url, limiter, SECONDS, TASKS, on_start=start_other)
+def test_llm(record, stores, share, looseness, most_refused, most_unused):
+    def run(sdk, store):
+        server = Llm(REQUESTS, TOKENS, PERIOD, JITTER, latency=0.4)
+        rates = (f"{int(count * MARGIN * looseness)}/{PERIOD}s" for count in (REQUESTS, TOKENS))
+        limiter = Limiter(*map(TokenBucket, rates), name=sdk, store=stores[store])
+        with serving(server.handle) as url, other_user(server, share) as (start_other, others):
+            run_fleet(llm_worker, SDKS[sdk], url, limiter, SECONDS, TASKS, on_start=start_other, method="forkserver")
+        start = server.served[0][0]
+        ours, theirs = (sum(n for at, n in calls if at < start + SECONDS) for calls in (server.served, others))
+        left = TOKENS + TOKENS / PERIOD * SECONDS - theirs  # The bucket began full.
+        return len(server.refused) / (len(server.refused) + len(server.served)), ours / left
 
-    start = server.served[0][0]
-    ours, theirs = (sum(n for at, n in calls if at < start + SECONDS) for calls in (server.served, others))
-    left = TOKENS + TOKENS / PERIOD * SECONDS - theirs  # The bucket began full.
-    work = f"{sdk}'s SDK on {store[0]}" + f", another user taking {share:.0%}" * bool(share)
-    work += f", our limits {looseness} times too high" * (looseness > 1)
-    refused = 100 * len(server.refused) / (len(server.refused) + len(server.served))
-    record(f"{work}: refused", refused, {}, unit="%", target=most_refused)
-    record(f"{work}: quota unused", 100 - 100 * ours / left, {}, unit="%", target=most_unused)
+    for (sdk, store), (refused, used) in side_by_side(run, SDKS, stores):
+        work = f"{sdk}'s SDK on {store}" + f", another user taking {share:.0%}" * bool(share)
+        work += f", our limits {looseness} times too high" * (looseness > 1)
+        record(f"{work}: refused", 100 * refused, {}, unit="%", target=most_refused)
+        record(f"{work}: quota unused", 100 - 100 * used, {}, unit="%", target=most_unused)
 
 
-@pytest.mark.parametrize("rate", ["300/3s", "1000/second", "100000/day"])
-def test_github(record, store, rate):
-    server = GitHub(limit=300, period=3, spent=180, jitter=JITTER)
-    with serving(server.handle) as url:
-        run_fleet(github_worker, url, Limiter(rate, name="github", store=store[1]), SECONDS, TASKS)
+def test_github(record, stores):
+    def run(rate, store):
+        server = GitHub(limit=200, period=5, spent=120, jitter=JITTER)
+        limiter = Limiter(rate, name=rate, store=stores[store])
+        with serving(server.handle) as url:
+            run_fleet(github_worker, url, limiter, SECONDS, TASKS, method="forkserver")
+        ended = sorted(set(server.served))[:-1]
+        return len(server.refused), sum(window in ended for window in server.served) / (200 * len(ended) - 120)
 
-    ended = sorted(set(server.served))[:-1]
-    used = sum(window in ended for window in server.served) / (300 * len(ended) - 180)
-    work = f"A part-spent window of 300 in 3 s, our limit {rate} on {store[0]}"
-    record(f"{work}: refused", len(server.refused), {}, unit="calls", target=0)
-    record(f"{work}: quota unused", 100 - 100 * used, {}, unit="%")
+    for (rate, store), (refused, used) in side_by_side(run, ["200/5s", "1000/second", "100000/day"], stores):
+        work = f"A part-spent window of 200 in 5 s, our limit {rate} on {store}"
+        record(f"{work}: refused", refused, {}, unit="calls", target=0)
+        record(f"{work}: quota unused", 100 - 100 * used, {}, unit="%")
 
 
 USUAL = {"date": "Sat, 02 Jan 2027 09:45:00 GMT", "content-type": "text/plain", "server": "nginx", "vary": "Accept"}

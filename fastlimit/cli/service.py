@@ -69,7 +69,7 @@ def _import(target: str, app_dir: str) -> Limiter:
 
 
 def _key(limiter: Limiter, words: Sequence[str], *, as_tuple: bool) -> Any:
-    names = list(dict.fromkeys(policy.per for policy in limiter.policies if policy.per))
+    names = [name for name in limiter._backend.names if name]
     parts: dict[str | None, list[str]] = {}
     for word in words:
         name, equals, text = word.partition("=")

@@ -29,8 +29,8 @@ class Pacer(Generic[Request]):
     ) -> None:
         check_limiter(limiter)
         names = key_names(limiter)
-        if key is None and len(names) > 1:
-            raise ValueError(f"{limiter} has several keys, so the adapter needs a key= that maps each of {names}")
+        if key is None and names:
+            raise ValueError(f"{limiter} names its keys, so the adapter needs a key= that maps each of {names}")
         key = host if key is None else key
         check_constants(limiter, key, cost)
         for name, term in (("key", key), ("cost", cost)):

@@ -16,9 +16,9 @@ from fastlimit.httpx2 import AsyncRateLimitTransport
 MAX_TOKENS = 200
 
 
-def run_fleet(worker, *arguments, processes=4, on_start=lambda: None):
+def run_fleet(worker, *arguments, processes=4, on_start=lambda: None, method="spawn"):
     """Each worker is an async function. It is given a barrier, at which it waits once it is ready."""
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context(method)
     with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
         ready = manager.Barrier(processes + 1, timeout=120)
         jobs = [pool.submit(_work, worker, ready, *arguments) for _ in range(processes)]

@@ -83,7 +83,8 @@ class Llm:
             full = bucket.wait_for(bucket.limit)
             instant = datetime.fromtimestamp(math.ceil(time.time() + full), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
             reset = instant if anthropic else f"{full:.3f}s" if full >= 1 else f"{full * 1000:.0f}ms"
-            for part, value in (("limit", bucket.limit), ("remaining", int(bucket.level)), ("reset", reset)):
+            left = round(int(bucket.level), -3 if anthropic and unit == "tokens" else 0)  # as Anthropic rounds
+            for part, value in (("limit", bucket.limit), ("remaining", left), ("reset", reset)):
                 fields[f"anthropic-ratelimit-{unit}-{part}" if anthropic else f"x-ratelimit-{part}-{unit}"] = str(value)
         return fields
 

@@ -11,15 +11,15 @@ from contextlib import suppress
 from typing import TypeVar
 
 from fastlimit._checks import SECOND, Seconds
-from fastlimit._core import FOREVER, Decision, key_bytes
+from fastlimit._core import FOREVER, Decision, check_costs, check_keys, make_decision
 from fastlimit.aio import AsyncLimiter
-from fastlimit.arguments import Cost, Key
+from fastlimit.arguments import Cost, Key, OneKey
 from fastlimit.errors import RateLimitExceeded, StoreError
-from fastlimit.http.outbound.follower import Follower, costs_of
+from fastlimit.http.outbound.follower import Follower
 from fastlimit.http.outbound.following import key_names, unix_time
 from fastlimit.http.outbound.forecast import ledger_of
 from fastlimit.http.outbound.pool import PoolQueue
-from fastlimit.http.outbound.responses import Hit, hits_on
+from fastlimit.http.outbound.responses import Hit, discard, hits_on
 from fastlimit.http.outbound.verbs import Verbs, in_thread, run
 from fastlimit.limiter import Limiter
 from fastlimit.policies import Concurrency, LeakyBucket, Policy
@@ -42,12 +42,11 @@ class Route:
     """What one adapter's calls share."""
 
     def __init__(self, limiter: Limiter, timeout: Seconds | None, follow: bool | str) -> None:
-        self.limiter, self.names = limiter, key_names(limiter)
+        self.limiter, self.unobserved = limiter, limiter._unobserved()
         self.ledger = ledger_of(limiter) if follow else None
         self.timeout = None if timeout_ns(timeout) == FOREVER else timeout_ns(timeout) / SECOND
-        self.has_places = any(isinstance(policy, Concurrency) for policy in limiter.policies)
-        self.is_shared = bool(limiter._store and limiter._store._spans_processes)
-        self.followed = follow if isinstance(follow, str) else next(iter(self.names), "")
+        self.has_places, self.is_shared = bool(limiter._backend.places), limiter._backend.spans_processes
+        self.followed = follow if isinstance(follow, str) else next(iter(key_names(limiter)), "")
         self.pool = PoolQueue()
         # The turnstiles, and the places that stand for a pool's connections.
         self.gates = Limiter(Concurrency(1, _A_DAY), clock=limiter._backend.clock)
@@ -55,14 +54,17 @@ class Route:
 
 class Call:
     def __init__(self, route: Route, verbs: Verbs, key: Key, cost: Cost) -> None:
-        self._route, self._limiter, self._verbs, self._key, self._cost = route, route.limiter, verbs, key, cost
-        self._line = _line_of(key, route.names)
-        self._deadline = None if route.timeout is None else unix_time(route.limiter) + route.timeout
-        self._follower = route.ledger and Follower(route.limiter, route.ledger, verbs, _part(key, route.followed), cost)
+        limiter = route.unobserved  # A request may take several permits, and the observer hears only of its last.
+        self._route, self._limiter, self._verbs, self._key, self._cost = route, limiter, verbs, key, cost
+        self._line, self._costs = check_keys(limiter._backend, key), check_costs(limiter._backend, cost)
+        self._deadline = None if route.timeout is None else unix_time(limiter) + route.timeout
+        self._follower = route.ledger and Follower(
+            limiter, route.ledger, verbs, _part(key, route.followed), self._costs
+        )
         self._permit: Decision | None = None
         self._turnstile: Decision | None = None
         self._connections: list[Decision] = []  # places that stand for one
-        self._is_probe = self._is_connected = False
+        self._is_probe = self._is_connected = self._is_observed = False
 
     @property
     def holds_places(self) -> bool:
@@ -71,26 +73,36 @@ class Call:
 
     async def send(self, transmit: Callable[[], Awaitable[Response]]) -> Response:
         """Wait for the request's turn, `transmit` it, and follow the response's headers."""
+        response = None
         try:
-            while True:
+            while response is None:
                 await self._admit()
-                with suppress(_GiveWay):
+                try:
                     response = await self._transmit(transmit)
-                    break
-                self._free_connections()
-                await self._give_back()
+                except _GiveWay:
+                    self._free_connections()
+                    await self._give_back()
             assert self._permit
-            hits_on(response).append(Hit(self._limiter, self._permit))
+            self._observe(self._permit)
+            hits_on(response).append(Hit(self._route.limiter, self._permit))
             if self._follower:
                 await self._follower.heed(response)
             return response
-        except BaseException:
-            await self.end()
+        except BaseException as error:
+            if self._permit:
+                self._observe(self._permit)
+            elif isinstance(error, RateLimitExceeded):
+                self._observe(error.decision)
+            try:
+                if response is not None:  # Nobody else has it, and it holds a connection.
+                    await discard(response, self._verbs)
+            finally:
+                await self.end()
             raise
         finally:
             self._leave_turnstile()
 
-    async def queue(self, pool: Key, size: int) -> None:
+    async def queue(self, pool: OneKey, size: int) -> None:
         """Wait for one of a pool's connections, for a library that does not say when a request has got one."""
         places = self._route.gates.using(Concurrency(size, _A_DAY))
         self._connections.append(await self._verbs(places).acquire(("pool", pool)))
@@ -104,6 +116,8 @@ class Call:
         if pool.connected_late(self._line, self) and can_wait:
             await self._renew()
         pool.leave(self._line, self)
+        assert self._permit
+        self._observe(self._permit)
         if not self._is_probe:
             self._leave_turnstile()
 
@@ -122,10 +136,16 @@ class Call:
         self._free_connections()
         self._verbs = in_thread
         if self._route.has_places and self._route.is_shared:
-            # A loop that is ending cancels its tasks, but waits for its threads.
-            asyncio.get_running_loop().run_in_executor(None, lambda: run(self.end()))
-        else:
-            run(self.end())
+            with suppress(RuntimeError):  # The garbage collector may close a response when no loop is running.
+                # A loop that is ending cancels its tasks, but waits for its threads.
+                asyncio.get_running_loop().run_in_executor(None, lambda: run(self.end()))
+                return
+        run(self.end())
+
+    def _observe(self, decision: Decision) -> None:
+        if not self._is_observed:
+            self._is_observed = True
+            self._route.limiter._observe(self._key, decision)
 
     async def _admit(self) -> None:
         route, follower = self._route, self._follower
@@ -162,7 +182,7 @@ class Call:
 
     async def _renew(self) -> None:
         limiter = self._verbs(self._limiter)
-        spacing, name = max(map(_spacing, self._limiter.policies, costs_of(self._limiter, self._cost)))
+        spacing, name = max(map(_spacing, self._limiter.policies, self._costs))
         if spacing > _LONGEST_IDLE:
             # A LeakyBucket gives nothing back, and a new turn would be stale in its turn. So the next is put off.
             if (await limiter.peek(self._key, self._cost)).reason == "paused":
@@ -188,9 +208,12 @@ class Call:
             await self._surely(_undo(self._verbs(self._limiter), permit))
 
     async def _enter_turnstile(self) -> None:
-        if not self._turnstile:
-            gates = self._verbs(self._route.gates)
-            self._turnstile = await gates.acquire(("turnstile", self._line), 1, self._time_left())
+        gates = self._verbs(self._route.gates)
+        try:
+            self._turnstile = self._turnstile or await gates.acquire(("turnstile", self._line), 1, self._time_left())
+        except RateLimitExceeded:  # The caller should hear of its own policy, and not of the turnstile's.
+            own = await self._verbs(self._limiter).peek(self._key, self._cost)
+            raise RateLimitExceeded(own and make_decision(own.policy, own.limit, 0, SECOND, SECOND, 0)) from None
 
     def _leave_turnstile(self) -> None:
         turnstile, self._turnstile = self._turnstile, None
@@ -216,13 +239,9 @@ class Call:
             await _logging_failure(cleanup)
 
 
-def _line_of(key: Key, names: list[str]) -> Key:
-    return tuple(key_bytes(key.get(name, "")) for name in names) if isinstance(key, Mapping) else key_bytes(key)
-
-
 def _part(key: Key, name: str) -> Key:
-    """The key of one name, as `pause` takes it. If that is missing, `acquire` says so."""
-    return {name: key.get(name, "")} if isinstance(key, Mapping) else key
+    """The key of one name, as `pause` takes it."""
+    return {name: key[name]} if isinstance(key, Mapping) else key
 
 
 def _spacing(policy: Policy, cost: int) -> tuple[float, str]:

@@ -1,11 +1,10 @@
 """One request's part in following its server: it is counted as it leaves, and its reply is heeded."""
 
-import operator
-from collections.abc import Mapping
 from typing import Any
 
-from fastlimit._core import key_bytes
-from fastlimit.arguments import Cost, Key
+from fastlimit._core import check_one_key
+from fastlimit.arguments import Key
+from fastlimit.backend import Costs
 from fastlimit.http.outbound.following import advice_in, match_quotas, tighten, unix_time
 from fastlimit.http.outbound.forecast import REQUESTS, Ledger, Tickets
 from fastlimit.http.outbound.headers import Advice
@@ -15,19 +14,13 @@ from fastlimit.limiter import Limiter
 _CLOCK_SLACK = 0.05  # seconds by which the store's clock and ours may disagree about a pause
 
 
-def costs_of(limiter: Limiter, cost: Cost) -> tuple[int, ...]:
-    return (
-        tuple(map(operator.index, cost)) if isinstance(cost, tuple) else (operator.index(cost),) * len(limiter.policies)
-    )
-
-
 class Follower:
     """`key` is the one to hold back."""
 
-    def __init__(self, limiter: Limiter, ledger: Ledger, verbs: Verbs, key: Key, cost: Cost) -> None:
-        self._limiter, self._verbs, self._key, self._cost = limiter, verbs, key, cost
+    def __init__(self, limiter: Limiter, ledger: Ledger, verbs: Verbs, key: Key, costs: Costs) -> None:
+        self._limiter, self._verbs, self._key, self._costs = limiter, verbs, key, costs
         self._ledger = ledger
-        self._id = key_bytes(next(iter(key.values())) if isinstance(key, Mapping) else key)
+        _, self._id = check_one_key(limiter._backend, key)
         self._forecast = self._ledger.forecast(self._id)
         self._tickets: Tickets = {}
         self._sent = 0.0
@@ -44,10 +37,10 @@ class Follower:
             forecast.forget()
         if forecast.units is not None and not forecast.units:
             return None
-        costs = {REQUESTS: 1} | {at: cost for at, cost in enumerate(costs_of(self._limiter, self._cost)) if cost > 1}
+        costs = {REQUESTS: 1} | {at: cost for at, cost in enumerate(self._costs) if cost > 1}
         reported = {unit: cost for unit, cost in costs.items() if forecast.units is None or unit in forecast.units}
         self._tickets = await self._ledger.take(self._verbs, self._id, reported, now)
-        return forecast.wait(self._tickets)
+        return forecast.wait(self._tickets, now)
 
     async def uncount(self) -> None:
         tickets, self._tickets = self._tickets, {}
@@ -63,16 +56,15 @@ class Follower:
         if advice is None:
             self._forecast.learn([], self._tickets, self._sent, now)
             return
-        costs = costs_of(self._limiter, self._cost)
         quotas = [(REQUESTS, quota) for quota in advice.quotas if not quota.of_tokens]
-        matched = match_quotas(self._limiter.policies, advice.quotas, costs)
+        matched = match_quotas(self._limiter.policies, advice.quotas, self._costs)
         quotas += [(index, quota) for index, quota in matched if quota.of_tokens]
         self._forecast.learn(quotas, self._tickets, self._sent, now)
-        await self._tighten(advice, costs, now - self._sent)
+        await self._tighten(advice, now - self._sent)
 
-    async def _tighten(self, advice: Advice, costs: tuple[int, ...] = (), age: float = 0) -> bool:
+    async def _tighten(self, advice: Advice, age: float = 0) -> bool:
         """Returns whether it paused the key."""
         start = unix_time(self._limiter)
-        if (seconds := await tighten(self._verbs, self._limiter, self._key, advice, costs, age)) > 0:
+        if (seconds := await tighten(self._verbs, self._limiter, self._key, advice, self._costs, age)) > 0:
             self._forecast.paused_until = max(self._forecast.paused_until, start + seconds)
         return seconds > 0

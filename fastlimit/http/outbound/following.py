@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from fastlimit._checks import SECOND
+from fastlimit._core import check_one_key
 from fastlimit.arguments import Key
+from fastlimit.backend import Costs
 from fastlimit.clock import reader
 from fastlimit.errors import StoreError
 from fastlimit.http.options import check_limiter
@@ -37,15 +39,13 @@ async def follow_async(limiter: Limiter, key: Key, response: Any) -> None:
 
 async def _follow(verbs: Verbs, limiter: Limiter, key: Key, response: Any) -> None:
     check_limiter(limiter)
-    names = key_names(limiter)
-    if len(names) > 1 and not (isinstance(key, Mapping) and len(key.keys() & names) == 1):
-        raise ValueError(f"follow holds back one key, so it needs a mapping with exactly one of {names}, not {key!r}")
+    check_one_key(limiter._backend, key)
     if advice := advice_in(response, unix_time(limiter)):
-        await tighten(verbs, limiter, key, advice)
+        await tighten(verbs, limiter._unobserved(), key, advice)
 
 
 def key_names(limiter: Limiter) -> list[str]:
-    return list(dict.fromkeys(policy.per for policy in limiter.policies if policy.per))
+    return [name for name in limiter._backend.names if name]
 
 
 def unix_time(limiter: Limiter) -> float:
@@ -58,9 +58,7 @@ def advice_in(response: Any, now: float, age: float = 0) -> Advice | None:
     return read_advice(status, response.headers.items(), now, age)
 
 
-async def tighten(
-    verbs: Verbs, limiter: Limiter, key: Key, advice: Advice, costs: tuple[int, ...] = (), age: float = 0
-) -> float:
+async def tighten(verbs: Verbs, limiter: Limiter, key: Key, advice: Advice, costs: Costs = (), age: float = 0) -> float:
     """Returns the seconds that it paused for. `costs` are the request's, by policy, and `age` is how long it took."""
     wait = advice.wait
     try:
@@ -86,7 +84,7 @@ def _rest(quota: Quota, age: float) -> float:
 
 
 async def _catch_up(
-    verbs: Verbs, limiter: Limiter, key: Key, quotas: list[Quota], costs: tuple[int, ...], age: float
+    verbs: Verbs, limiter: Limiter, key: Key, quotas: list[Quota], costs: Costs, age: float
 ) -> list[Quota]:
     """Charge each policy with what others have spent, unless the charge would outlast the server's reset.
 
@@ -128,9 +126,7 @@ def _with_limit(policy: Policy, limit: int) -> Policy:
     return policy._with_numbers(limit, policy.rate.period_ns, limit, policy._is_calendar)
 
 
-def match_quotas(
-    policies: tuple[Policy, ...], quotas: list[Quota], costs: tuple[int, ...]
-) -> Iterator[tuple[int, Quota]]:
+def match_quotas(policies: tuple[Policy, ...], quotas: list[Quota], costs: Costs) -> Iterator[tuple[int, Quota]]:
     """Each policy's index, with each quota that counts what it does. Of the token quotas it gets the most alike."""
     rates = [policy for policy in policies if not isinstance(policy, Concurrency) and policy.limit]
     for index, policy in enumerate(policies):

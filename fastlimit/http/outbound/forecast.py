@@ -8,12 +8,13 @@ may go, whoever sends them and in whatever order the replies come.
 import logging
 import threading
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from fastlimit._core import Decision
+from fastlimit.backend import Backend
 from fastlimit.errors import StoreError
 from fastlimit.http.outbound.headers import Quota
 from fastlimit.http.outbound.verbs import Verbs
@@ -28,6 +29,7 @@ KEYS_REMEMBERED = 10_000
 
 _COUNTER_PERIOD = 3600
 _REPLIES_HEEDED = 8  # Requests overtake each other, so any one reply can promise a little too much.
+_OVERTAKING = 2.0  # seconds by which a request may reach the server after later ones, as when its process stalls
 _LONGEST_GUESS = 10.0  # seconds; see `_Reading.wait`
 
 
@@ -56,8 +58,19 @@ class _Reading:
     unit: int
     quota: Quota
     ticket: Ticket
-    expires: float
-    spilled: float = 0  # what a full bucket could not hold
+    heard: float
+    expires: float = field(init=False)
+    spilled: float = field(init=False)  # the part of a bucket's refill that we cannot have
+
+    def __post_init__(self) -> None:
+        self.expires = self.heard + self.quota.reset
+        # The server counted at some time during the request, and other users have drawn on the bucket since.
+        self.spilled = min(self.quota.refill * (self.heard - self.ticket.time), self.quota.limit or 0) / 2
+
+    def is_replaced_by(self, other: "_Reading", now: float) -> bool:
+        """An old reading of a bucket would hide what the server has refunded of the estimates since."""
+        is_old = self.quota.refill and self.heard + _OVERTAKING < now
+        return bool(is_old) and other.unit == self.unit and other.ticket.time > self.ticket.time
 
     def wait(self, ticket: Ticket) -> float | None:
         """None if the request fits. Otherwise the seconds until it might, which are 0 once the reading has expired."""
@@ -86,14 +99,15 @@ class Forecast:
         self._replies: deque[list[_Reading]] = deque(maxlen=_REPLIES_HEEDED)
         self._lock = threading.Lock()
 
-    def wait(self, tickets: Tickets) -> float | None:
+    def wait(self, tickets: Tickets, now: float) -> float | None:
         """None if the request fits. 0 means that only a new reply can tell, so one request should go and ask."""
         with self._lock:
             readings = [reading for reply in self._replies for reading in reply if reading.unit in tickets]
-            # Of a bucket only the latest request's reply counts, since the server refunds what was overestimated.
-            latest = {r.unit: r for r in sorted(readings, key=lambda reading: reading.ticket.time) if r.quota.refill}
-            readings = [*latest.values(), *(reading for reading in readings if not reading.quota.refill)]
-            waits = [reading.wait(tickets[reading.unit]) for reading in readings]
+            waits = [
+                reading.wait(tickets[reading.unit])
+                for reading in readings
+                if not any(reading.is_replaced_by(other, now) for other in readings)
+            ]
         return max((wait for wait in waits if wait is not None), default=None)
 
     def learn(self, quotas: list[tuple[int, Quota]], tickets: Tickets, sent: float, now: float) -> None:
@@ -102,7 +116,7 @@ class Forecast:
             self.units = (self.units or frozenset()) | {unit for unit, _ in quotas}
             for reply in self._replies:
                 reply[:] = [reading for reading in reply if reading.expires > sent]
-            if reply := [_Reading(u, quota, tickets[u], now + quota.reset) for u, quota in quotas if u in tickets]:
+            if reply := [_Reading(u, quota, tickets[u], now) for u, quota in quotas if u in tickets]:
                 self._replies.append(reply)
 
     def forget(self) -> None:
@@ -137,8 +151,10 @@ class Ledger:
             await verbs(self._counter).settle(ticket.decision, 0)
 
 
-_ledgers: WeakKeyDictionary[Limiter, Ledger] = WeakKeyDictionary()
+_ledgers: WeakKeyDictionary[Backend, Ledger] = WeakKeyDictionary()
 
 
 def ledger_of(limiter: Limiter) -> Ledger:
-    return _ledgers.get(limiter) or _ledgers.setdefault(limiter, Ledger(limiter))
+    """Limiters from `using` share it, as they share their counts."""
+    origin = limiter._backend.origin
+    return _ledgers.get(origin) or _ledgers.setdefault(origin, Ledger(limiter))

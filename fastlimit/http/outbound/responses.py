@@ -1,8 +1,9 @@
-"""Any client library's response: its status, and the hits that were made for it."""
+"""Any client library's response: its status, the hits that were made for it, and closing it."""
 
 from typing import Any, NamedTuple
 
 from fastlimit._core import Decision
+from fastlimit.http.outbound.verbs import Verbs, in_task
 from fastlimit.limiter import Limiter
 
 
@@ -23,3 +24,10 @@ def hits_on(response: Any) -> list[Hit]:
     notes = response.extensions if hasattr(response, "extensions") else vars(response)
     hits: list[Hit] = notes.setdefault("fastlimit.hits", [])
     return hits
+
+
+async def discard(response: Any, verbs: Verbs) -> None:
+    if verbs is in_task and hasattr(response, "aclose"):
+        await response.aclose()
+    else:
+        response.close()
