@@ -87,7 +87,7 @@ def test_llm(record, stores, share, looseness, most_refused, most_unused):
         with serving(server.handle) as url, other_user(server, share) as (start_other, others):
             run_fleet(llm_worker, SDKS[sdk], url, limiter, SECONDS, TASKS, on_start=start_other, method="forkserver")
         start = server.served[0][0]
-        ours, theirs = (sum(n for at, n in calls if at < start + SECONDS) for calls in (server.served, others))
+        ours, theirs = (sum(n for at, n in calls if start <= at < start + SECONDS) for calls in (server.served, others))
         left = TOKENS + TOKENS / PERIOD * SECONDS - theirs  # The bucket began full.
         return len(server.refused) / (len(server.refused) + len(server.served)), ours / left
 

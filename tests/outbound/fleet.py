@@ -10,8 +10,10 @@ from contextlib import suppress
 
 import httpx2
 
+from fastlimit import Limiter
 from fastlimit.http import decision_of
 from fastlimit.httpx2 import AsyncRateLimitTransport
+from tests.outbound.upstream import Llm, serving
 
 MAX_TOKENS = 200
 
@@ -71,6 +73,11 @@ def question(words):
 
 
 async def llm_worker(ready, caller, url, limiter, seconds, tasks):
+    """It first calls a server of its own, since an SDK's first call takes a quarter of a second of a shared core."""
+    with serving(Llm(1, 1000, 1).handle) as own_url:
+        client, ask = caller(own_url, Limiter("1/s", "1000/s"))
+        async with client:
+            await ask(**question(1))
     client, ask = caller(url, limiter)
     words = random.Random(1)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import pickle
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import httpx2
 import pytest
@@ -12,6 +12,7 @@ import fastlimit.aiohttp
 import fastlimit.httpx
 import fastlimit.httpx2
 from fastlimit import Concurrency, LeakyBucket, Limiter, RateLimitExceeded
+from fastlimit.aio import AsyncLimiter
 from fastlimit.http import decision_of
 from fastlimit.requests import RateLimitAdapter
 from tests.outbound.clients import ASYNC, status
@@ -168,6 +169,33 @@ def test_a_place_on_redis_is_released_though_the_loop_ends_at_once(library, echo
     assert free_places(limiter) == 1
 
 
+@pytest.mark.parametrize("library", ASYNC)
+async def test_a_request_cancelled_while_its_reply_is_heeded_frees_its_connection(library, echo, monkeypatch):
+    async def pause_and_be_cancelled(*arguments, **options):
+        raise asyncio.CancelledError
+
+    monkeypatch.setattr(AsyncLimiter, "pause", pause_and_be_cancelled)
+    async with ASYNC[library](Limiter("5/s"), connections=1) as client, asyncio.timeout(20):
+        with pytest.raises(asyncio.CancelledError) as kept_from_the_collector:
+            await client.get(echo.url(("Retry-After", 1), status=429, hold="body"))
+        assert status(await client.get(echo.url())) == 200
+    del kept_from_the_collector
+
+
+def test_an_aiohttp_response_closed_outside_its_loop_releases_its_place(echo, redis_store):
+    limiter, stack = Limiter(Concurrency(1, timeout=600), name="api", store=redis_store()), AsyncExitStack()
+
+    async def start():
+        client = await stack.enter_async_context(ASYNC["aiohttp"](limiter))
+        return await client.open(echo.url(hold="body"))
+
+    with asyncio.Runner() as runner:
+        runner.run(start()).close()
+        places = free_places(limiter)
+        runner.run(stack.aclose())
+    assert places == 1
+
+
 def test_a_response_that_comes_whole_holds_no_place():
     limiter, inner = Limiter(Concurrency(1, timeout=600)), httpx2.MockTransport(lambda request: httpx2.Response(200))
     with httpx2.Client(transport=fastlimit.httpx2.RateLimitTransport(limiter, transport=inner)) as client:
@@ -203,6 +231,18 @@ async def test_requests_that_queued_for_a_connection_are_paced_as_sent(connect, 
         sent_at_once = len(echo.arrivals) - 5
         assert await run_out(clock, rest) == [200] * 45
     assert sent_at_once == 10
+
+
+async def test_an_observer_hears_once_of_each_request(connect, echo, clock):
+    heard = []
+    limiter = Limiter("10/second", clock=clock, observer=lambda *hit: heard.append(hit))
+    async with connect(limiter, connections=5, key="api") as client:
+        await run_out(clock, await jam(client, echo, clock, 15, ("X-RateLimit-Remaining", 8), ("X-RateLimit-Reset", 1)))
+    limiter.pause("api", seconds=60)
+    async with connect(limiter, key="api", timeout=0) as client:
+        with pytest.raises(RateLimitExceeded):
+            await client.get(echo.url())
+    assert [(by, key, bool(hit)) for by, key, hit in heard] == [(limiter, "api", True)] * 20 + [(limiter, "api", False)]
 
 
 async def test_a_pause_stops_requests_that_are_queued_for_a_connection(connect, echo, clock):
@@ -248,6 +288,7 @@ def test_misuse_fails_at_start_up(adapter):
         (plain, {"follow": None}, TypeError, "follow must be"),
         (plain, {"follow": "org"}, ValueError, "not one of"),
         (named, {"follow": "org"}, ValueError, "needs a key="),
+        (Limiter("5/s per user"), {}, ValueError, "needs a key="),
         (named, {"key": key}, ValueError, "follow must be one of"),
     ]:
         with pytest.raises(error, match=message):

@@ -254,6 +254,13 @@ def test_the_standard_librarys_response_will_do(echo, clock):
     assert limiter.peek("api").retry_after == 30
 
 
+def test_an_observer_does_not_hear_of_a_charge(clock):
+    heard = []
+    limiter = Limiter("100/minute", clock=clock, observer=lambda *hit: heard.append(hit))
+    follow(limiter, "api", left(40, 60))
+    assert (remaining(limiter), heard) == ([40], [])
+
+
 def test_misuse_is_named():
     with pytest.raises(TypeError, match="expected a response"):
         follow(Limiter("5/s"), "api", {"Retry-After": "5"})

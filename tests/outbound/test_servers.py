@@ -112,6 +112,55 @@ async def test_a_bucket_is_used_as_it_refills_by_each_requests_tokens(clock):
         assert await server.receives(1 + 3 + second)
 
 
+def bucket(remaining):
+    """Of 1,000 requests, which come back at one a second."""
+    parts = {"limit": "1000", "remaining": str(remaining), "reset": f"{1000 - remaining}s"}
+    return {f"x-ratelimit-{part}-requests": value for part, value in parts.items()}
+
+
+async def test_a_bucket_allows_for_requests_that_a_later_one_overtook(clock):
+    server = Scripted()
+    client = server.client(Limiter("100000/s", clock=clock))
+    await server.send(client, 1)
+    await server.answer(0, bucket(120))
+    clock.advance(0.001)
+    await server.send(client, 15)
+    await server.answer(15, bucket(119))  # The other 14 have yet to arrive.
+    await server.send(client, 30)
+    assert await server.receives(1 + 20)
+
+
+async def test_a_slow_reply_leaves_half_of_the_refill_since_to_other_users(clock):
+    server = Scripted()
+    client = server.client(Limiter("100000/s", clock=clock))
+    await server.send(client, 1)
+    clock.advance(20)
+    await server.answer(0, bucket(100))
+    await server.send(client, 30)
+    assert await server.receives(1 + 10)
+
+
+async def test_limiters_from_using_share_what_was_sent_and_learnt(clock):
+    server, limiter = Scripted(), Limiter("100000/day", clock=clock)
+    ours, theirs = server.client(limiter), server.client(limiter.using("90000/day"))
+    await server.send(ours, 1)
+    await server.answer(0, quota(20))
+    await server.send(theirs, 30)
+    assert await server.receives(1 + 20)
+
+
+async def test_a_timeout_behind_the_request_that_went_ahead_names_the_limiters_policy(clock):
+    server, limiter = Scripted(), Limiter("100000/day", clock=clock)
+    client = server.client(limiter, timeout=0)
+    await server.send(client, 1)
+    await server.answer(0, quota(0))
+    clock.advance(60)
+    await server.send(client, 1)
+    with pytest.raises(RateLimitExceeded) as refusal:
+        await client.get("/")
+    assert (refusal.value.decision.policy, refusal.value.retry_after) == (limiter.policies[0], 1)
+
+
 async def test_the_count_of_what_was_sent_may_start_again(clock):
     server = Scripted()
     client = server.client(Limiter("100000/day", clock=clock))
