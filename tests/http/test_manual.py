@@ -66,7 +66,7 @@ def test_health_is_exempt_under_a_root_path():
 
 @uses_test_client
 def test_the_default_limit_counts_each_route_apart():
-    page = run(python_blocks(ROOT / "docs/migrating.md"))
+    page = run(block for block in python_blocks(ROOT / "docs/migrating.md") if "fastlimit://" not in block)
     page.templates.cache_clear()  # The page's own check has already sent requests.
     for name in "ab":
         router = APIRouter()
