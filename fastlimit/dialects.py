@@ -8,14 +8,15 @@ import re
 from collections.abc import Callable
 
 _WHOLE = r"[0-9][0-9_]{0,15}"
-_RATE = rf"(?P<rate>{_WHOLE} ?r?(?:/| per )[0-9]{{0,9}} ?[a-z]{{1,12}})"
+_NUMBER = rf"{_WHOLE}(?:\.[0-9]{{1,9}})?"
+_RATE = rf"(?P<rate>{_NUMBER} ?r?(?: ?/ ?| per )[0-9]{{0,9}} ?[a-z]{{1,12}})"
 _PRODUCT = rf"{_WHOLE}(?: ?\* ?{_WHOLE}){{0,5}}"
 _UNITS = {"s": "second", "m": "minute", "h": "hour", "d": "day"}
 
 
 def _nginx(text: str) -> str | None:
     """Its `burst` counts the requests beyond the first, and they wait their turn unless it says `nodelay`."""
-    rate = re.search(rf"\b{_WHOLE}r/[sm]\b", text)
+    rate = re.search(rf"\b{_NUMBER}r/[sm]\b", text)
     if not rate or not re.search(r"\b(rate=|burst=|nodelay)", text):
         return None
     size = (_setting(text, "burst") or 0) + 1
@@ -25,7 +26,7 @@ def _nginx(text: str) -> str | None:
 
 
 def _burst(text: str) -> str | None:
-    match = re.search(rf"\b{_RATE}[ ,;]+burst[ =:]+(?P<burst>[0-9]{{1,13}})\b", text)
+    match = re.search(rf"(?:^|[;|] ?|, ){_RATE}[ ,;]+burst[ =:]+(?P<burst>[0-9]{{1,13}})\b", text)
     return (
         match and f"a burst belongs to a bucket, so write TokenBucket({match['rate']!r}, burst={int(match['burst'])})"
     )
@@ -54,7 +55,7 @@ def _shorthand(text: str) -> str | None:
 
 
 def _bare_count(text: str) -> str | None:
-    if not re.fullmatch(rf"{_WHOLE}(\.[0-9]{{1,9}})?", text):
+    if not re.fullmatch(_NUMBER, text):
         return None
     return f"expected a count and a period; where Celery or nginx has a bare number, write '{text}/second'"
 
@@ -67,7 +68,7 @@ def _no_limit(text: str) -> str | None:
 
 def _setting(text: str, names: str) -> int | None:
     """The value in `name: 15 * 60`, `name=900` or `"name" => 900`."""
-    match = re.search(rf"\b(?:{names})['\"]? ?(?::|=>?) ?({_PRODUCT})(?![0-9_]|\.[0-9])", text)
+    match = re.search(rf"\b(?:{names})['\"]? ?(?::|=>?) ?({_PRODUCT})(?![0-9_e]|\.[0-9]| ?[-+*/])", text)
     return math.prod(int(factor.replace("_", "")) for factor in match[1].split("*")) if match else None
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import fastlimit
 from fastlimit import FixedWindow, LeakyBucket, Limiter, Rate, SlidingLog, StoreError, TokenBucket
-from tests.redis.servers import HOST, Server, free_port, require_redis
+from tests.redis.servers import HOST, Server, eventually, free_port, require_redis
 from tests.redis.test_deployments import Cluster
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
@@ -36,6 +36,7 @@ def test_a_rate_is_read(text, count, period):
         ("100/s burst 200", TokenBucket("100/s", burst=200)),
         ("100 per second burst 200", TokenBucket("100/s", burst=200)),
         ("10/minute, burst=20", TokenBucket("10/m", burst=20)),
+        ("0.5/s burst 3", TokenBucket("1/2s", burst=3)),
         ("rate=10r/s burst=20 nodelay", TokenBucket("10/s", burst=21)),
         ("rate=10r/s burst=20", LeakyBucket("10/s", capacity=21)),
         ("limit_req_zone $binary_remote_addr zone=one:10m rate=30r/m;", TokenBucket("30/m", burst=1)),
@@ -55,6 +56,13 @@ def test_the_error_has_what_to_write(reader, text, meant):
     with pytest.raises(ValueError, match="bad rate") as caught:
         reader(text)
     assert eval(str(caught.value).rpartition("write ")[2], vars(fastlimit).copy()) == meant
+
+
+@pytest.mark.parametrize("text", ["1,000/hour burst 5", "windowMs: 15 * MINUTE, max: 5", "limit: 5, period: 1.5.hours"])
+def test_part_of_a_number_is_never_advised(text):
+    with pytest.raises(ValueError, match="bad rate") as caught:
+        Limiter(text)
+    assert not re.search("Bucket|Window", str(caught.value))
 
 
 def test_no_limit_points_to_the_null_store():
@@ -156,6 +164,21 @@ def test_a_sentinel_url(password, query):
         url = f"redis+sentinel://:sesame@{HOST}:{free_port()},{HOST}:{sentinel.port}/limits/2?timeout=20{query}"
         assert share_counts(url, f"async+{url}", f"redis://:sesame@{HOST}:{primary.port}/2?timeout=20")
         assert not re.search("sesame|other", repr(fastlimit.RedisStore(url)))
+
+
+def test_cluster_and_sentinel_urls_with_tls(tmp_path):
+    authority, trusted, own = pytest.importorskip("trustme").CA(), tmp_path / "authority.pem", tmp_path / "server.pem"
+    authority.cert_pem.write_to_path(trusted)
+    authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(own)
+    tls = f"tls-cert-file {own}", f"tls-key-file {own}", f"tls-ca-cert-file {trusted}", "tls-auth-clients no"
+    query, port, sentinel_port = f"?timeout=20&ssl_ca_certs={trusted}", free_port(also_free=10_000), free_port()
+    watching = f"sentinel monitor limits {HOST} {port} 1", "tls-replication yes"
+    with Server(f"tls-port {port}", *tls), Server(f"tls-port {sentinel_port}", *tls, *watching, sentinel=True):
+        assert share_counts(f"rediss+sentinel://{HOST}:{sentinel_port}/limits{query}", f"rediss://{HOST}:{port}{query}")
+    with Server(f"tls-port {port}", *tls, "cluster-enabled yes", "tls-cluster yes") as node:
+        Cluster.tell(node, "ADDSLOTS", *range(16384))
+        eventually(lambda: b"cluster_state:ok" in Cluster.tell(node, "INFO"))
+        assert share_counts(f"rediss+cluster://{HOST}:{port}{query}")
 
 
 def test_a_sentinel_url_names_its_service():

@@ -102,6 +102,19 @@ def test_a_full_store_still_counts_the_keys_that_it_has(open_limiter, uri, clock
     assert [limiter.hit(item, "0"), limiter.hit(item, "0")] == [True, False]
 
 
+def test_logs_of_many_periods_never_admit_too_much_when_room_is_short(uri, clock, caplog):
+    limiter, choose = open_sync("moving-window", f"{uri}?max_bytes=32768", clock=clock), random.Random(0)
+    admitted = {RateLimitItemPerSecond(150, period): [] for period in range(1, 60)}
+    for item in choose.choices(list(admitted), k=60_000):
+        clock.advance(ns=choose.randrange(4_000_000))
+        if limiter.hit(item):
+            admitted[item].append(clock.now_ns)
+    assert "short of room" in caplog.text
+    for item, times in admitted.items():
+        assert len(times) > 150
+        assert min(last - first for first, last in zip(times, times[150:], strict=False)) >= item.multiples * 10**9
+
+
 def test_a_hit_that_straddles_two_windows_must_fit_both(uri):
     item, interruptions = parse("10/minute"), []
 

@@ -5,6 +5,8 @@ import sys
 from collections import Counter
 from functools import partial
 
+import flask
+import flask_limiter
 import pytest
 from limits import parse
 from limits.errors import StorageError
@@ -90,6 +92,17 @@ def test_a_stopped_worker_is_a_storage_error(strategy, one_shard):
         assert [plain.storage.check(), asyncio.run(awaited.storage.check())] == [False, False]
     assert [plain.storage.check(), asyncio.run(awaited.storage.check())] == [True, True]
     assert [plain.hit(item), plain.hit(item)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("option", "statuses"), [("swallow_errors", [200, 200]), ("in_memory_fallback_enabled", [200, 429])]
+)
+def test_flask_limiters_ways_to_outlast_an_error(one_shard, option, statuses):
+    (uri, holder), app = one_shard, flask.Flask(__name__)
+    limiter = flask_limiter.Limiter(lambda: "key", app=app, storage_uri=uri, **{option: True})
+    app.get("/")(limiter.limit("1/year")(lambda: "ok"))
+    with stopped_holder(holder):
+        assert [app.test_client().get("/").status_code for _ in range(2)] == statuses
 
 
 def test_the_loop_runs_while_a_call_waits_for_a_lock(strategy, one_shard):
