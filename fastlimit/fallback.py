@@ -5,13 +5,16 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from time import monotonic
 from typing import Literal, NamedTuple
 
 from fastlimit._checks import SECOND
 from fastlimit._core import FOREVER, HIT, Batch, Decision, Terms, make_decision
 from fastlimit.backend import Backend, CallKeys, Costs, Name
+from fastlimit.clock import ManualClock
 from fastlimit.errors import BatchError, StoreError
+from fastlimit.memory import MemoryStore
 from fastlimit.policies import Policy
 from fastlimit.wrapper import WrapperBackend
 
@@ -21,12 +24,30 @@ _log = logging.getLogger("fastlimit")
 
 _LOG_INTERVAL = 10.0  # seconds
 _DENIED_WAIT_NS = SECOND  # This is also how often a waiter asks again.
+_MAX_LOCAL_TABLES = 256  # that are kept for limiters yet to be built
 
 
 class _Ticket(NamedTuple):
     """Of a decision that the fallback made. A hit is settled only where it was counted."""
 
-    local: Decision | None = None
+    local: tuple[Backend, Decision] | None = None
+
+
+def local_counts(place: object, name: str, policies: tuple[Policy, ...], clock: ManualClock | None) -> Backend:
+    """For on_error="local". Limiters that differ only in their counts share them, even if each lives for one call."""
+    shapes = (
+        each._with_numbers(one := min(each.limit, 1), each.rate.period_ns, one, each._is_calendar) for each in policies
+    )
+    return _view(_local_table(place, name, tuple(shapes), clock), policies)
+
+
+@lru_cache(_MAX_LOCAL_TABLES)
+def _local_table(place: object, name: str, shapes: tuple[Policy, ...], clock: ManualClock | None) -> Backend:
+    return MemoryStore()._open(shapes, name, clock)
+
+
+def _view(local: Backend, policies: tuple[Policy, ...]) -> Backend:
+    return local.adopt(local.origin.using(policies))
 
 
 class FallbackBackend(WrapperBackend):
@@ -36,7 +57,7 @@ class FallbackBackend(WrapperBackend):
         self.logged_at = [-math.inf]  # shared with the backends that `using` makes
 
     def using(self, policies: tuple[Policy, ...]) -> "FallbackBackend":
-        local = self.local and self.local.adopt(self.local.using(policies))
+        local = self.local and _view(self.local, policies)
         view = FallbackBackend(self.inner.using(policies), self.name, self.on_error, local)
         view.logged_at = self.logged_at
         return view
@@ -127,8 +148,10 @@ class FallbackBackend(WrapperBackend):
         await super().clear_async()
 
     def update(self, policies: tuple[Policy, ...]) -> None:
-        for backend in filter(None, (self.inner, self.local)):
-            backend.update(policies)
+        self.inner.update(policies)
+        if self.local:
+            self.local.origin.update(policies)
+            self.local = _view(self.local, policies)
 
     def _log(self, error: StoreError) -> None:
         if monotonic() - self.logged_at[0] >= _LOG_INTERVAL:
@@ -154,8 +177,9 @@ class FallbackBackend(WrapperBackend):
 
     def _settled_locally(self, decision: Decision, costs: Costs) -> bool:
         ticket = decision._ticket
-        if isinstance(ticket, _Ticket) and self.local and ticket.local:
-            self.local.settle(ticket.local, costs)
+        if isinstance(ticket, _Ticket) and ticket.local:
+            local, hit = ticket.local
+            local.settle(hit, costs)
         return isinstance(ticket, _Ticket)
 
     def _pause_locally(self, name: Name, key: bytes, duration_ns: int) -> None:
@@ -165,14 +189,14 @@ class FallbackBackend(WrapperBackend):
 
     def _decide_instead(self, error: StoreError, keys: CallKeys, costs: Costs, terms: Terms = HIT) -> Decision:
         self._log(error)
-        if self.local:
-            return _relabelled(self.local.decide(keys, costs, terms))
+        if local := self.local:
+            return _relabelled(local, local.decide(keys, costs, terms))
         return self._uncounted(self.policies, costs)
 
     def _usage_instead(self, error: StoreError, keys: CallKeys) -> tuple[Decision, ...]:
         self._log(error)
-        if self.local:
-            return tuple(map(_relabelled, self.local.usage(keys)))
+        if local := self.local:
+            return tuple(_relabelled(local, each) for each in local.usage(keys))
         return tuple(self._uncounted((policy,), (1,)) for policy in self.policies)
 
     def _uncounted(self, policies: tuple[Policy, ...], costs: Costs) -> Decision:
@@ -187,8 +211,7 @@ class FallbackBackend(WrapperBackend):
         return make_decision(least, least.limit, least.limit, 0, 0, 0, _Ticket(), "store_error")
 
 
-def _relabelled(local: Decision) -> Decision:
-    numbers = local.limit, local.remaining, local._wait_ns, local._reset_ns, local._delay_ns
-    return make_decision(
-        local.policy, *numbers, _Ticket(local), "paused" if local.reason == "paused" else "store_error"
-    )
+def _relabelled(local: Backend, decision: Decision) -> Decision:
+    numbers = decision.limit, decision.remaining, decision._wait_ns, decision._reset_ns, decision._delay_ns
+    ticket, is_paused = _Ticket((local, decision)), decision.reason == "paused"
+    return make_decision(decision.policy, *numbers, ticket, "paused" if is_paused else "store_error")

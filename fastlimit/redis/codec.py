@@ -25,6 +25,7 @@ _HEADER = Struct(">BHdd")
 _BUCKET = Struct(">B?5sII10d")
 _TALLY = Struct(">B?5d")  # a window or a log
 _RECEIPT = Struct(">10d")
+_LIFE = Struct(">d")
 _HOLD = Struct(">ddQ")
 _VERDICT = Struct(">BQQ")
 _STANDING = Struct(">7Q")
@@ -131,10 +132,10 @@ class Codec:
         rule, cost = counts[0].rule, request.costs[0]
         counter = verb == ALLOW and len(counts) == 1 and rule.algorithm is Algorithm.WINDOW and cost > 0 and not seeds
         if counter:
-            arguments += b"%d" % (rule.limit - cost), b"%d" % cost
             ms, rest = divmod(rule.period_ns, 10**6)
-            if cost <= rule.limit and ms >= 1000 and not (rest or rule.segments or self.clock or self.tag):
-                arguments.append(b"%d" % (ms - 1))  # A key lasts through the millisecond of its expiry.
+            opens = cost <= rule.limit and ms >= 1000 and not (rest or rule.segments or self.clock or self.tag)
+            life = ms - 1 if opens else 0  # A key lasts through the millisecond of its expiry.
+            arguments[1] += _LIFE.pack(life) + b"%d" % cost
         call = script_for({count.rule.algorithm for count in counts}, self.hold_count, self.first_key, counter=counter)
         start = b"*%d\r\n%b%b" % (3 + len(self.patterns) + len(arguments), call, bulk(b"%d" % len(self.patterns)))
         return start, b"".join(map(bulk, arguments))

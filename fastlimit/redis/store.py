@@ -7,8 +7,7 @@ from weakref import WeakValueDictionary
 from fastlimit._checks import DAY, SECOND, Seconds, nanoseconds
 from fastlimit.backend import Backend
 from fastlimit.clock import ManualClock, reader
-from fastlimit.fallback import FallbackBackend, OnError
-from fastlimit.memory import MemoryStore
+from fastlimit.fallback import FallbackBackend, OnError, local_counts
 from fastlimit.policies import Policy
 from fastlimit.refusals import RefusalsBackend
 from fastlimit.store import Store
@@ -99,7 +98,8 @@ class RedisStore(Store):
         pipeline = Pipeline(self._loops, _VALUES_PER_TRIP // len(policies), self._timeout)
         backend: Backend = RedisBackend(codec, router, self._threads, pipeline, Signals(names, router))
         if self._on_error != "raise":
-            local = MemoryStore()._open(policies, name, clock) if self._on_error == "local" else None
+            place = str(self._settings), self._settings.server.options.get("db", 0), self._prefix
+            local = local_counts(place, name, policies, clock) if self._on_error == "local" else None
             backend = FallbackBackend(backend, name, self._on_error, local)
         refusals = RefusalsBackend(backend, name)
         pipeline.on_refund = refusals.shared.forget

@@ -1,9 +1,10 @@
 import asyncio
+from contextlib import ExitStack
 
 import pytest
 
 from tests.redis.relay import Relay
-from tests.redis.servers import Server, require_redis
+from tests.redis.servers import Cluster, Server, require_redis
 
 
 @pytest.fixture
@@ -24,6 +25,27 @@ def own_server():
     """One that the test may stop."""
     with Server() as server:
         yield server
+
+
+@pytest.fixture(scope="package")
+def running_cluster():
+    with ExitStack() as stack:
+        yield Cluster(stack)
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    for node in running_cluster.nodes:
+        node.client.flushall()
+        node.client.script_flush()
+    return running_cluster
+
+
+@pytest.fixture(params=["server", "cluster"])
+def url(request):
+    """Of one server, and of a cluster."""
+    found = request.getfixturevalue(request.param).url
+    return found if "?" in found else f"{found}?timeout=20"
 
 
 @pytest.fixture

@@ -100,3 +100,30 @@ class Server:
 
     def calls(self, name):
         return self.client.info("commandstats").get(f"cmdstat_{name}", {}).get("calls", 0)
+
+
+class Cluster:
+    """Three primaries, and maybe a replica of the first."""
+
+    def __init__(self, stack, *, replica=False):
+        settings = "cluster-enabled yes", "cluster-node-timeout 1000", "repl-diskless-sync-delay 0"
+        self.nodes = [stack.enter_context(Server(*settings)) for _ in range(3 + replica)]
+        self.url = f"{self.nodes[0].url}?cluster=true&timeout=5"
+        for index, node in enumerate(self.nodes):
+            node.id = self.tell(node, "MYID")
+            self.tell(node, "SET-CONFIG-EPOCH", index + 1)
+            if index < 3:
+                self.tell(node, "ADDSLOTS", *range(index * 16384 // 3, (index + 1) * 16384 // 3))
+        for node in self.nodes[1:]:
+            self.tell(node, "MEET", HOST, self.nodes[0].port)
+        eventually(lambda: all(b"cluster_state:ok" in self.tell(node, "INFO") for node in self.nodes))
+        if replica:
+            self.tell(self.nodes[3], "REPLICATE", self.nodes[0].id)
+            eventually(lambda: all(b"slave" in self.tell(node, "NODES") for node in self.nodes))
+
+    @staticmethod
+    def tell(node, *arguments):
+        return node.client.execute_command("CLUSTER", *arguments)
+
+    def sizes(self):
+        return [node.client.dbsize() for node in self.nodes]

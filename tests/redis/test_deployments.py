@@ -12,8 +12,8 @@ from functools import partial
 
 import pytest
 
-from fastlimit import FixedWindow, Limiter, RedisStore, StoreError, TokenBucket
-from tests.redis.servers import HOST, Server, eventually, free_port
+from fastlimit import Concurrency, FixedWindow, Limiter, RedisStore, StoreError, TokenBucket
+from tests.redis.servers import HOST, Cluster, Server, eventually, free_port
 
 
 def test_a_unix_socket(redis, way):
@@ -45,47 +45,6 @@ def test_tls(redis, way, tmp_path):
         for stranger in (f"rediss://{HOST}:{port}?timeout=20", url.replace(HOST, "localhost")):
             with pytest.raises(StoreError, match="certificate"):
                 allow(stranger)
-
-
-class Cluster:
-    """Three primaries, and maybe a replica of the first."""
-
-    def __init__(self, stack, *, replica=False):
-        settings = "cluster-enabled yes", "cluster-node-timeout 1000", "repl-diskless-sync-delay 0"
-        self.nodes = [stack.enter_context(Server(*settings)) for _ in range(3 + replica)]
-        self.url = f"{self.nodes[0].url}?cluster=true&timeout=5"
-        for index, node in enumerate(self.nodes):
-            node.id = self.tell(node, "MYID")
-            self.tell(node, "SET-CONFIG-EPOCH", index + 1)
-            if index < 3:
-                self.tell(node, "ADDSLOTS", *range(index * 16384 // 3, (index + 1) * 16384 // 3))
-        for node in self.nodes[1:]:
-            self.tell(node, "MEET", HOST, self.nodes[0].port)
-        eventually(lambda: all(b"cluster_state:ok" in self.tell(node, "INFO") for node in self.nodes))
-        if replica:
-            self.tell(self.nodes[3], "REPLICATE", self.nodes[0].id)
-            eventually(lambda: all(b"slave" in self.tell(node, "NODES") for node in self.nodes))
-
-    @staticmethod
-    def tell(node, *arguments):
-        return node.client.execute_command("CLUSTER", *arguments)
-
-    def sizes(self):
-        return [node.client.dbsize() for node in self.nodes]
-
-
-@pytest.fixture(scope="module")
-def running_cluster():
-    with ExitStack() as stack:
-        yield Cluster(stack)
-
-
-@pytest.fixture
-def cluster(running_cluster):
-    for node in running_cluster.nodes:
-        node.client.flushall()
-        node.client.script_flush()
-    return running_cluster
 
 
 @pytest.mark.parametrize("spelling", ["{}", "}}{}", "{{same}}{}", "x" * 300 + "{}"], ids=lambda text: text[:10])
@@ -361,3 +320,14 @@ def test_a_silent_primary_behind_sentinel_is_tried_again(watched, way):
     with watched.old.frozen(), pytest.raises(StoreError, match="timed out"):
         limiter.peek()
     assert eventually(limiter.hit, despite=StoreError).remaining == 4
+
+
+def test_pauses_places_and_named_keys_behind_sentinel(watched, way):
+    limiter = Limiter(Concurrency(1, 60, per="org"), "5/hour per user", name="a", store=watched.limiter._store)
+    calls, key = way(limiter), {"user": 1, "org": 1}
+    hit, (cursor, _) = calls.hit(key), limiter._backend.freed(None)
+    assert not calls.hit(key)
+    calls.release(hit)
+    assert list(limiter._backend.freed(cursor)[1]) == [limiter._backend.topic("org", b"1")]
+    calls.pause({"user": 1}, seconds=60)
+    assert [calls.hit(key).reason, calls.hit({"user": 2, "org": 1}).allowed] == ["paused", True]

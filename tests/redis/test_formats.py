@@ -7,11 +7,23 @@ from pathlib import Path
 import pytest
 
 import fastlimit
-from fastlimit import Limiter, ManualClock, SlidingLog, StoreError
+from fastlimit import Concurrency, FixedWindow, Limiter, ManualClock, SlidingLog, StoreError, TokenBucket
+from fastlimit._core import Terms
 
 HERE = Path(__file__).parent
 FORMATS = {number: json.loads((HERE / f"format-{number}.json").read_text()) for number in (1, 2)}
 each_of_format_1 = pytest.mark.parametrize("stored", FORMATS[1], ids=lambda stored: stored["policy"])
+FEATURES = {  # with the policies and the key of each
+    "one name": (["7/minute per user"], "alice"),
+    "two names": (
+        ["7/minute per user", TokenBucket("7/hour", per="org unit")],
+        {"user": "alice", "org unit": (1, "a")},
+    ),
+    "places": ([Concurrency(7, 60)], "alice"),
+    "calendar": ([FixedWindow("7/month", tz="Europe/Paris")], "alice"),
+    "using": ([TokenBucket("7/minute")], "alice"),
+    "pause": (["7/minute"], "alice"),
+}
 
 
 def restore(server, stored):
@@ -30,6 +42,34 @@ def test_stored_values_can_be_read(server, way, stored):
     decision = way(limiter).peek("alice", 7)
     assert [decision.remaining, decision.retry_after] == stored["remaining and retry_after"]
     assert server.changes() == changes
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_each_features_stored_values_can_be_read(server, way, feature):
+    """Every release must pass this with the file unchanged. `using` was given 7/hour, and the pause has a claim too."""
+    stored, (policies, key) = json.loads((HERE / "format-2-features.json").read_text())[feature], FEATURES[feature]
+    for name, value in stored["values"].items():
+        server.client.set(name.encode("latin-1"), bytes.fromhex(value), ex=3600)
+    limiter = Limiter(*policies, name="login", store=server.url, clock=ManualClock(1_800_000_030))
+    usage = way(limiter).usage(key)
+    assert [[each.remaining, each.reset_after] for each in usage] == stored["remaining and reset_after"]
+    if feature == "pause":
+        assert limiter._backend.decide((b"alice",), (1,), Terms(False, rank=2**64 - 1)).retry_after == 1000
+
+
+@pytest.mark.parametrize("unit", ["day", "week", "month", "year"])
+def test_an_aligned_window_of_format_1_runs_to_its_end_and_then_follows_the_calendar(server, unit):
+    (stored,) = (each for each in FORMATS[1] if each["options"].get("aligned"))
+    policy, clock = FixedWindow(f"7/{unit}", **stored["options"]), ManualClock(1_800_000_030)
+    value, period = bytearray.fromhex(stored["value"]), policy.rate.period_ns // 10**9
+    end = (1_800_000_030 // period + 1) * period
+    value[24:28], value[36:41] = period.to_bytes(4), end.to_bytes(5)
+    server.client.set(stored["key"], bytes(value), ex=3600)
+    limiter = Limiter(policy, name="login", store=server.url, clock=clock)
+    hit = limiter.hit("alice")
+    assert (hit.remaining, hit.reset_after) == (0, end - 1_800_000_030)
+    clock.advance(hit.reset_after)
+    assert limiter.hit("alice") == Limiter(policy, clock=clock).hit("alice")
 
 
 @each_of_format_1
@@ -58,7 +98,7 @@ def test_a_new_counter_is_not_opened_over_a_window_of_format_1(server):
     value = bytearray.fromhex(stored["value"])
     value[36:41] = (server.client.time()[0] + 50).to_bytes(5)
     server.client.set(stored["key"], bytes(value), ex=50)
-    limiter = Limiter(fastlimit.FixedWindow("7/minute"), name="login", store=server.url)
+    limiter = Limiter(FixedWindow("7/minute"), name="login", store=server.url)
     assert [limiter.allow("alice"), limiter.allow("alice")] == [True, False]
 
 
@@ -80,7 +120,7 @@ def test_a_new_key_takes_one_round_trip_unless_earlier_values_may_be_on_another_
         assert limiter.allow(key)
         return len(round_trips)
 
-    trips(spread, 0)
+    trips(spread, 0), trips(pinned, 0)  # These load the scripts.
     assert [trips(spread, 1), trips(pinned, 1), trips(pinned, 1)] == [1, 3, 1]
     clock.advance(3600)
     assert trips(pinned, 2) == 1

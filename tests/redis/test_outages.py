@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 
-from fastlimit import Limiter, RateLimitExceeded, RedisStore, StoreError, TokenBucket
+from fastlimit import Concurrency, Limiter, RateLimitExceeded, RedisStore, StoreError, TokenBucket
 from tests.helpers import in_threads
 from tests.redis.servers import HOST, eventually, free_port
 
@@ -224,3 +224,61 @@ def test_a_strange_reply_is_an_outage(redis, way, reply, query):
             limiter.reset(), limiter.clear()
         finally:
             parrot.shutdown()
+
+
+@pytest.mark.parametrize("on_error", ["allow", "deny", "local"])
+def test_a_fallback_gives_its_reason(own_server, way, on_error):
+    limiter = on(own_server, "2/hour per user", "3/hour per org", on_error=on_error)
+    key, view = {"user": 1, "org": 1}, way(limiter.using("1/hour per user", "9/hour per org"))
+    assert view.hit(key).reason == "policy"
+    own_server.stop()
+    decisions = [view.hit(key), view.hit(key), view.peek(key), *view.usage(key)]
+    assert {decision.reason for decision in decisions} == {"store_error"}
+    assert [each.limit for each in decisions[3:]] == [1, 9]
+    remaining = {"allow": [2, 3], "deny": [0, 0], "local": [1, 2]}[on_error]
+    assert [each.remaining for each in way(limiter).usage(key)] == remaining
+
+
+@pytest.mark.parametrize("on_error", ["raise", "allow", "deny", "local"])
+def test_a_pause_that_cannot_be_stored_raises(own_server, way, on_error):
+    limiter = way(on(own_server, "2/hour", on_error=on_error))
+    own_server.stop()
+    with pytest.raises(StoreError):
+        limiter.pause("a", seconds=60)
+    if on_error == "local":
+        assert [limiter.hit("a").reason, limiter.allow("a"), limiter.allow("b")] == ["paused", False, True]
+
+
+def test_a_place_is_released_where_it_was_counted(own_server, way):
+    limiter = way(on(own_server, Concurrency(1, 3600), on_error="local"))
+    remote = limiter.hit()
+    own_server.client.save()
+    with stopped(own_server):
+        first = limiter.hit()
+        assert [first.allowed, limiter.hit().allowed] == [True, False]
+        limiter.release(first)
+        second = limiter.hit()
+        assert second
+    eventually(lambda: limiter.peek().reason == "policy")
+    limiter.release(second)
+    assert not limiter.peek()
+    limiter.release(remote)
+    assert limiter.peek()
+
+
+def test_local_counts_belong_to_the_name(own_server):
+    own_server.stop()
+
+    def allow(rate, name="a"):
+        return Limiter(rate, name=name, store=f"{own_server.url}?on_error=local").allow()
+
+    assert [allow(f"{count}/hour") for count in (2, 2, 2, 3, 3)] == [True, True, False, True, False]
+    assert allow("2/hour", name="b")
+
+
+def test_an_update_leaves_other_limiters_local_numbers_alone(own_server):
+    own_server.stop()
+    one, other = (on(own_server, "2/hour", on_error="local") for _ in range(2))
+    one.allow()
+    one.update("9/minute")
+    assert [one.hit().remaining, other.peek().limit, other.allow()] == [7, 2, False]

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from fastlimit import Limiter, RateLimitExceeded, RedisStore, SlidingLog, TokenBucket
+from fastlimit import Concurrency, Limiter, RateLimitExceeded, RedisStore, SlidingLog, TokenBucket
 from tests.helpers import in_threads
 
 
@@ -178,3 +178,42 @@ def test_a_refund_that_outlasts_its_cancelled_caller_takes_effect_at_once(server
 
     asyncio.run(main())
     assert direct.allow()
+
+
+def test_a_paused_flood_is_remembered_and_this_processs_pause_acts_at_once(make, way, round_trips):
+    limiter = way(make("1/hour"))
+    limiter.allow()
+    flood(limiter)
+    limiter.pause(seconds=7200)
+    flood(limiter)
+    round_trips.clear()
+    refusal = limiter.hit()
+    assert (refusal.reason, refusal.retry_after, round_trips) == ("paused", 7200, [])
+    limiter.reset()
+    assert limiter.allow()
+
+
+def test_a_limiter_with_places_always_asks(make, way, round_trips):
+    limiter = way(make(Concurrency(1, 60), "1/hour"))
+    limiter.hit()
+    round_trips.clear()
+    assert not any(limiter.hit() for _ in range(10))
+    assert len(round_trips) == 10
+
+
+def test_a_view_is_not_refused_for_other_numbers_and_its_refund_acts_at_once(make):
+    limiter = make("1/hour")
+    hit = limiter.using("1/hour").hit()
+    flood(limiter)
+    limiter.settle(hit, 0)
+    assert limiter.allow()
+    flood(limiter)
+    assert limiter.using("2/hour").allow()
+
+
+def test_resetting_one_name_acts_at_once_on_every_call_with_that_key(make):
+    limiter = make("9/hour per user", "1/hour per org")
+    limiter.allow({"user": 1, "org": "a"})
+    flood(limiter, {"user": 2, "org": "a"})
+    limiter.reset({"org": "a"})
+    assert limiter.allow({"user": 2, "org": "a"})

@@ -1,15 +1,24 @@
 -- The whole of most `allow` calls on a lone fixed window. It comes first, so that they pay for nothing below it.
 --
--- After the rule, ARGV has the room, the cost, and the life of a new counter if that does not depend on the time.
--- The rest of the script decides if the key has a hold, and after any error, such as from an ACL that lacks MGET.
+-- The rule goes on with the life of a new counter, which is 0 if that depends on the time, and then the cost as text.
+-- Arguments of their own would cost the server about as much as looking for the hold does.
+-- The rest of the script decides if the key has a hold, and after any error, such as from an ACL without GET and INCRBY.
 
-local stored = redis.pcall("MGET", KEYS[HOLDS], KEYS[HOLDS + 1])
-if stored[1] == false then
-  local counted = tonumber(stored[2])
+local ROOM_AT = 11
+local LIFE_AT = 43
+local COST_AT = 51
+
+if redis.call("PTTL", KEYS[HOLDS]) == -2 then
+  local stored = redis.pcall("GET", KEYS[HOLDS + 1])
+  local counted = tonumber(stored)
   if counted then
-    if counted > ARGV[3] + 0 then return 0 end
-    if tonumber(redis.pcall("INCRBY", KEYS[HOLDS + 1], ARGV[4])) then return 1 end
-  elseif ARGV[5] and not (KEYS[HOLDS + 2] and redis.call("PTTL", KEYS[HOLDS + 2]) ~= -2) then
-    if redis.call("SET", KEYS[HOLDS + 1], ARGV[4], "PX", ARGV[5], "NX") then return 1 end
+    if counted > struct.unpack(">d", ARGV[2], ROOM_AT) then return 0 end
+    if tonumber(redis.pcall("INCRBY", KEYS[HOLDS + 1], string.sub(ARGV[2], COST_AT))) then return 1 end
+  elseif not stored then
+    local life, earlier = struct.unpack(">d", ARGV[2], LIFE_AT), KEYS[HOLDS + 2]
+    if life > 0 and not (earlier and redis.call("PTTL", earlier) ~= -2) then
+      redis.call("SET", KEYS[HOLDS + 1], string.sub(ARGV[2], COST_AT), "PX", string.format("%d", life))
+      return 1
+    end
   end
 end
