@@ -10,21 +10,33 @@ class FastlimitError(Exception):
 
 
 class RateLimitExceeded(FastlimitError):
-    """A wait could not end within its timeout. Nothing was consumed."""
+    """A wait could not end within its timeout. Nothing was consumed.
 
-    def __init__(self, decision: Decision) -> None:
-        super().__init__(decision)
-        self.decision = decision
+    Its `args` are its message and `retry_after`, so it can be rebuilt from JSON, as Celery does. Such a copy has
+    no `decision`.
+    """
 
-    @property
-    def retry_after(self) -> float:
-        """Seconds; infinity if the cost can never fit."""
-        return self.decision.retry_after
+    decision: Decision
+    retry_after: float  # seconds; infinity if the cost can never fit
+
+    def __init__(self, decision: Decision | str, retry_after: float = 0.0) -> None:
+        if isinstance(decision, str):
+            message = decision
+        else:
+            self.decision, retry_after = decision, decision.retry_after
+            message = _describe(decision)
+        super().__init__(message, retry_after)
+        self.retry_after = retry_after
 
     def __str__(self) -> str:
-        if self.retry_after == math.inf:
-            return f"the cost can never fit {self.decision.policy}"
-        return f"{self.decision.policy} is exceeded; retry after {self.retry_after:g} seconds"
+        return str(self.args[0])
+
+
+def _describe(refusal: Decision) -> str:
+    if refusal.retry_after == math.inf:
+        return f"the cost can never fit {refusal.policy}"
+    cause = "the key is paused" if refusal.reason == "paused" else f"{refusal.policy} is exceeded"
+    return f"{cause}; retry after {refusal.retry_after:g} seconds"
 
 
 class StoreError(FastlimitError):

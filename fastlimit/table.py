@@ -9,6 +9,7 @@ from fastlimit._core import FOREVER, Batch, Decision, LockTimeout, TableBase, Ta
 from fastlimit.backend import Backend, CallKeys, Costs, Name
 from fastlimit.clock import ManualClock
 from fastlimit.errors import StoreError
+from fastlimit.loops import sleep
 from fastlimit.policies import Policy, Rule, names_of
 
 DEFAULT_MAX_BYTES = 256 * 2**20
@@ -82,7 +83,7 @@ class TableBackend(Backend):
 
     async def allow_many_async(self, batch: Batch) -> None:
         while await _retry(partial(self.table.allow_many, batch, 0)) and batch.done < len(batch.answers):
-            await _sleep(0)
+            await sleep(0)
 
     def usage(self, keys: CallKeys) -> tuple[Decision, ...]:
         decisions = self.table.usage(keys, FOREVER)
@@ -154,11 +155,5 @@ async def _retry(attempt: Callable[[], Result | None], block_ns: int = FOREVER) 
     while (result := attempt()) is None or result is False:
         if (waited := now_ns() - start) >= block_ns:
             raise LockTimeout
-        await _sleep(min(max(waited // 4, _SHORTEST_NAP_NS), _LONGEST_NAP_NS))
+        await sleep(min(max(waited // 4, _SHORTEST_NAP_NS), _LONGEST_NAP_NS) / SECOND)
     return result
-
-
-async def _sleep(ns: int) -> None:
-    import asyncio  # It is slow to load, and many programs never need it.
-
-    await asyncio.sleep(ns / SECOND)

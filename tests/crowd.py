@@ -11,7 +11,7 @@ from fractions import Fraction
 import pytest
 
 from fastlimit import RateLimitExceeded
-from fastlimit.waiting.waiters import TaskWaiter, ThreadWaiter
+from fastlimit.waiting.sleepers import TaskSleeper, ThreadSleeper
 
 
 @dataclass(eq=False)
@@ -64,19 +64,19 @@ class Crowd:
         def resting(waiter, seconds):  # a nap of a millisecond is a waiter about to give up
             note(waiter, self.asleep if seconds is None or seconds > 0.001 else None)
 
-        def sleep(waiter, seconds, real=ThreadWaiter.sleep):
+        def sleep(waiter, seconds, real=ThreadSleeper.sleep):
             resting(waiter, seconds)
             real(waiter, seconds)
             note(waiter, drop_from=(self.asleep, self.woken))
 
-        async def sleep_async(waiter, seconds, real=TaskWaiter.sleep):
+        async def sleep_async(waiter, seconds, real=TaskSleeper.sleep):
             resting(waiter, seconds)
             try:
                 await real(waiter, seconds)
             finally:
                 note(waiter, drop_from=(self.asleep, self.woken))
 
-        for kind, sleeper in ((ThreadWaiter, sleep), (TaskWaiter, sleep_async)):
+        for kind, sleeper in ((ThreadSleeper, sleep), (TaskSleeper, sleep_async)):
             self.patch.setattr(kind, "sleep", sleeper)
             self.patch.setattr(kind, "wake", lambda waiter, real=kind.wake: (note(waiter, self.woken), real(waiter)))
 

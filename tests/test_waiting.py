@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fastlimit import Limiter, RateLimitExceeded, TokenBucket
-from fastlimit.waiting.waiters import TaskWaiter
+from fastlimit.waiting.sleepers import TaskSleeper
 from tests.crowd import Crowd
 from tests.helpers import in_threads, run_python
 
@@ -25,8 +25,8 @@ def run(request):
 @pytest.fixture
 def sleeps(monkeypatch):
     """The timeout of each sleep of a task."""
-    seen, real = [], TaskWaiter.sleep
-    monkeypatch.setattr(TaskWaiter, "sleep", lambda waiter, seconds: seen.append(seconds) or real(waiter, seconds))
+    seen, real = [], TaskSleeper.sleep
+    monkeypatch.setattr(TaskSleeper, "sleep", lambda waiter, seconds: seen.append(seconds) or real(waiter, seconds))
     return seen
 
 

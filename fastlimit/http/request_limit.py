@@ -21,8 +21,7 @@ from fastlimit.http.options import Limiters, check_callable, check_inbound_limit
 from fastlimit.http.places import Place
 from fastlimit.http.problems import EXCEEDED, NEVER_FITS, STORE_FULL, UNAVAILABLE, Problem
 from fastlimit.limiter import Limiter
-from fastlimit.waiting.sleeps import sleeps_through
-from fastlimit.waiting.waiters import TaskWaiter, ThreadWaiter
+from fastlimit.waiting.sleepers import delay_task, delay_thread
 
 _log = logging.getLogger("fastlimit")
 _CLIENT_IP = ClientIP()
@@ -96,10 +95,6 @@ class RequestLimit(RequestLimitBase):
 
     async def _sleep(self, clock: ManualClock | None, delay_ns: int) -> None:
         if self._blocking:
-            thread = ThreadWaiter(())
-            for seconds in sleeps_through(delay_ns, clock, thread):
-                thread.sleep(seconds)
+            delay_thread(delay_ns, clock)
         else:
-            task = TaskWaiter(())
-            for seconds in sleeps_through(delay_ns, clock, task):
-                await task.sleep(seconds)
+            await delay_task(delay_ns, clock)

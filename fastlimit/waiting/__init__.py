@@ -1,1 +1,1 @@
-"""Waiting for permits, above any store. `acquire` is one call, and `queue` says whose turn it is."""
+"""Waiting for permits, above any store. `steps` is one call's wait, and `queue` says whose turn it is."""

@@ -1,137 +1,304 @@
-"""A limiter's waiters in this process: a first-come line for each key."""
+"""A limiter's waiters in this process: a line for each key that holds someone up.
+
+A waiter asks the store for itself, when no line that concerns it has an earlier waiter who is still to ask. All lines
+are in the same order, so the earliest waiter of all is never held up by another.
+
+On a distant store, waiters ask when their line's forecast says so, without waiting for the answers of those ahead.
+They still return in order: a grant that comes out of turn is handed forward, or undone.
+"""
 
 import os
 import sys
 import threading
-from collections import Counter, OrderedDict
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 from weakref import WeakSet
 
-from fastlimit._core import WaitQueueBase
+from fastlimit._checks import SECOND
+from fastlimit._core import FOREVER, WaitQueueBase, now_ns
 from fastlimit.backend import Backend, CallKeys
 from fastlimit.clock import reader
-from fastlimit.waiting.waiters import Waiter
+from fastlimit.loops import Loop
+from fastlimit.policies import Algorithm
+from fastlimit.table import TableBackend
+from fastlimit.waiting.forecast import Forecast
+from fastlimit.waiting.line import GLOBAL, Line, LineName, Waiter
+from fastlimit.waiting.spacing import Spacing
+from fastlimit.waiting.watcher import Watcher
 
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+# A waiter that has gone back and forth between lines so often keeps its place in all, or it could starve.
+_MOST_MOVES = 3
+_LONGEST_MARGIN_NS = SECOND // 400
 
-# The heads of the keys' lines also queue here while a per_key=False policy holds them up, or they would all wake
-# for each of its permits.
-GLOBAL = None
-
-# Reentrant, since a signal handler or the collector (closing a dropped coroutine) may come in while it is held.
-_lock = threading.RLock()
 _queues: WeakSet["WaitQueue"] = WeakSet()
 
 
-class Line:
-    __slots__ = ("due", "loops", "waiters")
+class Hold(NamedTuple):
+    """Why a waiter may not ask yet."""
 
-    def __init__(self) -> None:
-        self.waiters: OrderedDict[Waiter, None] = OrderedDict()
-        self.loops: Counter[AbstractEventLoop] = Counter()
-        self.due = 0  # the head sleeps until then; 0 while it is awake
-
-    @property
-    def head(self) -> Waiter | None:
-        return next(iter(self.waiters), None)
-
-    def add(self, waiter: Waiter) -> None:
-        if waiter not in self.waiters:
-            self.waiters[waiter] = None
-            if waiter.loop:
-                self.loops[waiter.loop] += 1
-
-    def discard(self, waiter: Waiter) -> None:
-        if waiter in self.waiters:
-            del self.waiters[waiter]
-            if waiter.loop:
-                self.loops[waiter.loop] -= 1
-                if self.loops[waiter.loop] <= 0:
-                    del self.loops[waiter.loop]
-
-    def wake_head(self) -> None:
-        self.due = 0
-        if head := self.head:
-            head.wake()
-
-
-class Ahead(NamedTuple):
-    """What a waiter knows of those in front of it."""
-
-    due: int  # none of them goes before this
-    may_strand: bool  # some depend on an event loop other than its own
+    until: int  # when it should look again, unless it is woken
+    behind: Line | None = None
 
 
 class WaitQueue(WaitQueueBase):
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.now: Callable[[], int] = reader(backend.clock)
-        self.lines: dict[CallKeys | None, Line] = {}
-        self.blocked: set[AbstractEventLoop] = set()  # by a thread's acquire, made from inside them
-        with _lock:
-            _queues.add(self)
+        self.is_leaky = any(policy._algorithm is Algorithm.LEAKY_BUCKET for policy in backend.policies)
+        is_distant = backend.spans_processes and not isinstance(backend, TableBackend)
+        # A leaky bucket's turns go in the order in which the server hears the calls. Tests need that to be certain.
+        self.overlaps = is_distant and not (self.is_leaky and backend.clock)
+        self.round_trip = self.last_rank = 0
+        self.start_afresh()
+        _queues.add(self)
 
-    def holds(self, key: CallKeys) -> bool:
-        return key in self.lines or GLOBAL in self.lines
+    def start_afresh(self) -> None:
+        # It is reentrant, since a signal handler or the collector may come in while it is held.
+        self.lock = threading.RLock()
+        self.lines: dict[LineName, Line] = {}
+        self.topics: dict[int, set[Line]] = {}
+        self.mixed: set[Line] = set()  # where a task could hold up callers who do not share its event loop
+        self.spacing, self.watcher = Spacing(), Watcher()
+        self.crowded = False
 
-    def line_up(self, waiter: Waiter, for_global: bool) -> Ahead | None:
-        """Join the lines that the waiter is not yet in. None means that it is at the front."""
-        with _lock:
-            self.crowded = True
-            if waiter.blocks:
-                self.blocked.add(waiter.blocks)
-            return self._stand_in(waiter.key, waiter) or (self._stand_in(GLOBAL, waiter) if for_global else None)
+    @property
+    def margin(self) -> int:
+        """How late to ask a distant store. A call that arrives too soon wastes a whole round trip."""
+        return min(self.round_trip // 8, _LONGEST_MARGIN_NS)
 
-    def _stand_in(self, name: CallKeys | None, waiter: Waiter) -> Ahead | None:
-        line = self.lines.get(name) or self.lines.setdefault(name, Line())
-        line.add(waiter)
-        while (head := line.head) is not waiter and head is not None:
-            if head.loop is None or (head.loop.is_running() and head.loop not in self.blocked):
-                return Ahead(line.due, len(line.loops) > (waiter.loop is not None))
-            self.leave(head)  # it cannot take its turn
-            head.wake()  # should it ever run again, it joins at the back
-        return None
+    def new_rank(self) -> int:
+        with self.lock:
+            self.last_rank = rank = max(now_ns(), self.last_rank + 1)
+        return rank
 
-    def rest(self, waiter: Waiter, due: int) -> None:
-        """Tell those behind that the waiter, which is at the front, will not go before `due`."""
-        with _lock:
-            for name in (waiter.key, GLOBAL):
-                if (line := self.lines.get(name)) and line.head is waiter:
-                    line.due = due
-
-    def leave(self, waiter: Waiter, *, global_only: bool = False, interrupted: bool = False) -> None:
-        """`interrupted` finishes whatever an earlier call, cut short at any point, may have left undone."""
-        with _lock:
-            if waiter.blocks and not global_only:
-                self.blocked.discard(waiter.blocks)
-            for name in (GLOBAL,) if global_only else (waiter.key, GLOBAL):
-                if line := self.lines.get(name):
-                    was_head = line.head is waiter
-                    line.discard(waiter)
-                    if not line.waiters:
-                        self.lines.pop(name, None)
-                    elif was_head or interrupted:
-                        line.wake_head()
-            self._note_crowding()
+    def holds(self, keys: CallKeys) -> bool:
+        if self.spacing.turns:
+            with self.lock:
+                if self.spacing.holds(self._names(keys)):
+                    return True
+                self._note_crowding()
+        return not self.lines.keys().isdisjoint(self._names(keys))
 
     def wake(self, keys: CallKeys | None) -> None:
-        with _lock:
-            for name in list(self.lines) if keys is None or len(keys) > 1 else (keys, GLOBAL):
-                if line := self.lines.get(name):
-                    line.wake_head()
+        with self.lock:
+            self._wake(self.lines.values() if keys is None else filter(None, map(self.lines.get, self._names(keys))))
+
+    def wake_topics(self, topics: Collection[int]) -> None:
+        with self.lock:
+            self._wake(line for topic in topics for line in self.topics.get(topic, ()))
+
+    def turn(self, waiter: Waiter) -> Hold | None:
+        """None means that the waiter must ask the store now, and then report the answer."""
+        with self.lock:
+            waiter.is_called, now = False, self.now()
+            if waiter.grant or waiter.surplus:
+                return Hold(FOREVER if waiter.grant and waiter.lines else now)
+            if (due := waiter.rests_until()) > now and waiter.held_by in waiter.lines:
+                return Hold(due)
+            ahead = []
+            for line in self._lines_for(waiter):
+                if (head := self._head_for(waiter, line)) is None:
+                    continue
+                if (until := self._turn_in(line, waiter, head, now)) > now:
+                    return Hold(until, self._stand(waiter, line.name))
+                if head.rank < waiter.rank:
+                    ahead.append(line)
+            waiter.overlaps, waiter.due = bool(ahead), 0
+            waiter.marks = {line: line.note_ask(waiter) for line in self._lines_for(waiter)}
+            for line in dict.fromkeys(waiter.lines + ahead):
+                self._join(waiter, line, is_asking=True)
+                if self.overlaps:
+                    line.call_forward(now - self.margin)
+            return None
+
+    def granted(self, waiter: Waiter, forecast: Forecast) -> None:
+        with self.lock:
+            for line in waiter.lines:
+                line.note_answer(waiter, forecast)
+            waiter.grant, waiter.answer = waiter.answer, None
+            self._advance(waiter.lines[:] if waiter.overlaps else self._step_out(waiter))
+
+    def refused(self, waiter: Waiter, forecast: Forecast, name: LineName, due: int) -> None:
+        """A waiter that starts a line asks once more, since nobody could have woken it before."""
+        with self.lock:
+            waiter.moves += waiter.held_by is None or waiter.held_by.name != name
+            waiter.held_by, waiter.due = self._stand(waiter, name), due
+            for line in waiter.lines:
+                line.add(waiter, is_asking=False)
+                line.note_answer(waiter, forecast)
+            self._advance([line for line in waiter.lines if line.asking or line.head is not waiter])
+
+    def leave(self, waiter: Waiter, *, was_interrupted: bool = False) -> None:
+        """An interrupt may have cut any change short, so then all the lines that concern the waiter are mended."""
+        with self.lock:
+            lines = self._lines_for(waiter) if was_interrupted else []
+            left = self._step_out(waiter)
+            for line in lines:
+                line.discard(waiter)
+                line.recount()
+                for other in line.asking + line.waiting[:1]:
+                    other.call_forward()
+            self._advance(left + lines)
+            waiter.marks, waiter.held_by = {}, None
+
+    def pass_over(self, loop: Loop, lines: Iterable[Line]) -> None:
+        """The loop's tasks cannot take their turns. Each goes back to its place if it ever runs again."""
+        with self.lock:
+            for line in [line for line in lines if loop in line.loops]:
+                self._drop([each for each in line.asking + line.waiting if each.sleeper.loop == loop])
+                line.loops = tuple(each for each in line.loops if each != loop)
+
+    def space(self, gaps: dict[LineName, int], planned: int) -> int | None:
+        with self.lock:
+            turn = self.spacing.turn(gaps, planned)
+            self._note_crowding()
+            return turn
+
+    def _names(self, keys: CallKeys) -> list[LineName]:
+        return [*zip(self.backend.names, keys, strict=True), GLOBAL]
+
+    def _lines_for(self, waiter: Waiter) -> list[Line]:
+        """Those that it stands in come first."""
+        others = (line for name in waiter.names if (line := self.lines.get(name)) and line not in waiter.lines)
+        return [*waiter.lines, *others]
+
+    def _head_for(self, waiter: Waiter, line: Line) -> Waiter | None:
+        """The first in line, once those are gone who would keep this waiter waiting for ever."""
+        if line.keys and line.keys != waiter.call.keys:
+            self._share(line)
+        while (head := line.head) and head is not waiter:
+            if head.has_left:
+                line.discard(head)
+                self._advance([line, *self._step_out(head)])
+            elif (loop := head.sleeper.loop) and (loop == waiter.sleeper.blocks or not loop.is_running()):
+                if loop == waiter.sleeper.loop:  # Twisted runs coroutines before its reactor has started.
+                    break
+                self.pass_over(loop, [line])
+            else:
+                break
+        return head
+
+    def _turn_in(self, line: Line, waiter: Waiter, head: Waiter, now: int) -> int:
+        if line.waiting and line.waiting[0].rank < waiter.rank:
+            return FOREVER
+        if not self.overlaps:
+            return FOREVER if head.rank < waiter.rank else now
+        if line.asking and line.asking[-1].rank > waiter.rank and line in waiter.lines:
+            return FOREVER  # One of those behind it may bring its grant.
+        fits_at = min(line.fits_at(waiter) + self.margin, FOREVER)
+        if head.rank < waiter.rank:
+            return fits_at
+        # The head finds out for itself, unless the answer would come too late to be of use.
+        return fits_at if head is waiter and fits_at < now + self.round_trip else now
+
+    def _stand(self, waiter: Waiter, name: LineName) -> Line:
+        """It keeps a place elsewhere only if all who are behind it there would have to follow it here."""
+        if (line := self.lines.get(name)) is None:
+            line = self._open(name, waiter)
+        if line not in waiter.lines:
+            self._join(waiter, line, is_asking=False)
+        if len(waiter.lines) > 1 and name != GLOBAL and waiter.moves < _MOST_MOVES:
+            left = [each for each in waiter.lines if each is not line and (each.name == GLOBAL or not each.keys)]
+            self._advance(self._step_out(waiter, left))
+        return line
+
+    def _share(self, line: Line) -> None:
+        """A caller with other keys has come, whom those that are held up elsewhere must no longer delay."""
+        line.keys = None
+        for waiter in [each for each in line.waiting if len(each.lines) > 1 and each.moves < _MOST_MOVES]:
+            if waiter.lines[-1] is not line and waiter.lines[-1].name != GLOBAL:
+                self._advance(self._step_out(waiter, [line]))
+
+    def _open(self, name: LineName, waiter: Waiter) -> Line:
+        self.crowded = True
+        line = Line(name, waiter.call, self.backend.topic(*name) if self.backend.spans_processes else 0)
+        if self.backend.spans_processes:
+            self.topics.setdefault(line.topic, set()).add(line)
+            self.watcher.start(self)
+        self.lines[name] = line
+        return line
+
+    def _join(self, waiter: Waiter, line: Line, *, is_asking: bool) -> None:
+        if line not in waiter.lines:
+            waiter.lines.append(line)
+            line.keys = line.keys if line.keys == waiter.call.keys else None
+            line.backend = line.backend if line.backend is waiter.call.backend else None
+            if waiter.sleeper.loop not in line.loops:
+                line.loops += (waiter.sleeper.loop,)
+            if len(line.loops) > 1:
+                self.mixed.add(line)
+                self.watcher.start(self, filter(None, line.loops))
+        line.add(waiter, is_asking=is_asking)
+
+    def _step_out(self, waiter: Waiter, lines: list[Line] | None = None) -> list[Line]:
+        """Of all its lines by default. Returns them, for `_advance`."""
+        lines = waiter.lines[:] if lines is None else lines
+        for line in lines:
+            line.discard(waiter)
+            waiter.lines.remove(line)
+        return lines
+
+    def _drop(self, waiters: list[Waiter]) -> None:
+        lines = {line: None for waiter in waiters for line in self._step_out(waiter)}
+        for waiter in waiters:
+            waiter.call_forward()
+        self._advance(list(lines))
+
+    def _wake(self, lines: Iterable[Line]) -> None:
+        now = self.now()
+        for line in list(lines):
+            line.note_change()
+            line.call_forward(now)
+
+    def _advance(self, lines: list[Line]) -> None:
+        """After a change to the lines, let go those whose turn has come."""
+        while lines:
+            line = lines.pop()
+            while line.asking and line.asking[0].grant and (changed := self._deliver(line.asking[0])):
+                lines += [each for each in changed if each is not line]
+            if line.waiting:
+                line.call_forward(self.now() - self.margin)
+            elif not line.asking:
+                self._close(line)
+        self._note_crowding()
+
+    def _deliver(self, waiter: Waiter) -> list[Line]:
+        """Dispose of a waiter's grant if all ahead of it have their answers. Returns the lines that this changes."""
+        lines = waiter.lines[:]
+        if any(line.asking and line.asking[0].rank < waiter.rank for line in lines):
+            return []
+        passed = next((each.waiting[0] for each in lines if each.waiting and each.waiting[0].rank < waiter.rank), None)
+        if passed is None or self.is_leaky:  # A leaky bucket takes nothing back.
+            waiter.call_forward()
+            return self._step_out(waiter)
+        grant, waiter.grant = waiter.grant, None
+        for line in lines:
+            line.add(waiter, is_asking=False)
+        if passed.is_twin_of(waiter) and not passed.has_left:
+            passed.grant = grant
+            passed.call_forward()
+            return lines + self._step_out(passed)
+        waiter.surplus = grant
+        waiter.call_forward()
+        return lines
+
+    def _close(self, line: Line) -> None:
+        if self.lines.get(line.name) is line:
+            self.mixed.discard(line)
+            if (peers := self.topics.get(line.topic)) is not None:
+                peers.discard(line)
+                if not peers:
+                    del self.topics[line.topic]
+            del self.lines[line.name]
 
     def _note_crowding(self) -> None:
-        self.crowded = bool(self.lines)
+        self.crowded = bool(self.lines or self.spacing.turns)
 
 
 def _drop_waiters() -> None:
     """In a forked child, where their threads do not exist."""
-    global _lock
-    _lock = threading.RLock()
     for queue in list(_queues):
-        queue.lines, queue.blocked = {}, set()
+        queue.start_afresh()
         if clock := queue.backend.clock:
             clock._alarms.clear()
 

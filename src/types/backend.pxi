@@ -46,7 +46,7 @@ cdef class Call:
 
     cdef readonly BackendBase backend
     cdef readonly tuple keys, costs
-    cdef bint per_policy
+    cdef readonly bint per_policy  # the cost was a tuple
 
     def __cinit__(self, BackendBase backend not None, key, cost):
         self.backend, self.keys = backend, spelled(plain_keys(backend.names, key))

@@ -69,21 +69,33 @@ def test_those_who_cannot_make_their_deadline_raise(make, crowd, timeout):
     limiter = make("3/minute")
     calls = [crowd.acquire(limiter, timeout=timeout) for _ in range(10)]
     crowd.run(until=120, step=10)
-    assert [call.ended for call in calls] == [0] * 3 + [60] * 7
+    assert [call.ended for call in calls] == [0] * 3 + [60] * 3 + [0] * 4
+    assert calls[-1].result.retry_after == 120
     assert [isinstance(call.result, RateLimitExceeded) for call in calls] == [False] * 6 + [True] * 4
     assert limiter.peek().remaining == 3
 
 
-def test_a_follower_times_out_behind_a_head_that_stays(make, crowd):
+def test_the_line_counts_towards_a_timeout(make, crowd):
     limiter = emptied(make(TokenBucket("1/s", burst=10)))
-    calls = [crowd.acquire(limiter), crowd.acquire(limiter, cost=10), crowd.acquire(limiter, timeout=3)]
+    calls = [
+        crowd.acquire(limiter, cost=cost, timeout=timeout) for cost, timeout in [(1, 1), (10, 11), (1, 11), (1, 12)]
+    ]
+    crowd.run(until=12)
+    assert [call.ended for call in calls] == [1, 11, 0, 12]
+    assert [bool(getattr(call.result, "allowed", False)) for call in calls] == [True, True, False, True]
+    assert calls[2].result.retry_after == 12
+
+
+def test_a_follower_times_out_behind_other_keys_and_is_told_of_the_line(make, crowd):
+    limiter = emptied(make(TokenBucket("1/s", burst=10, per_key=False)))
+    calls = [crowd.acquire(limiter, "a"), crowd.acquire(limiter, "b", 10), crowd.acquire(limiter, "c", timeout=3)]
     crowd.run(until=12)
     assert [call.ended for call in calls] == [1, 11, 3]
-    assert calls[2].result.retry_after == 8
+    assert calls[2].result.retry_after == 9
 
 
 @pytest.mark.parametrize(
-    ("cost", "timeout", "wait"), [(1, 0, 4), (1, 3.9, 4), (6, None, math.inf), (6, 1e30, math.inf)]
+    ("cost", "timeout", "wait"), [(1, 0, 5), (1, 4.9, 5), (6, None, math.inf), (6, 1e30, math.inf)]
 )
 def test_a_hopeless_wait_behind_others_raises_at_once(make, crowd, cost, timeout, wait):
     limiter = emptied(make(TokenBucket("1/s", burst=5)))
@@ -163,7 +175,7 @@ def test_a_pause_holds_back_acquire_and_is_never_shortened(make, crowd):
         limiter.pause("a", seconds=seconds)
     limiter.pause("b", seconds=4)
     calls = [waiting, crowd.acquire(limiter, "b"), crowd.acquire(limiter, "c"), crowd.acquire(limiter, "b", timeout=3)]
-    assert calls[3].result.retry_after == 4
+    assert calls[3].result.retry_after == 6  # behind the one that goes at 4
     assert not limiter.allow("b")
     crowd.run(until=6)
     assert [call.ended for call in calls] == [5, 4, 0, 0]

@@ -1,0 +1,270 @@
+"""One `acquire` that has to wait, as steps that a thread or a task carries out."""
+
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from fastlimit._checks import SECOND
+from fastlimit._core import FOREVER, Call, Decision, Terms, make_decision, now_ns
+from fastlimit.errors import RateLimitExceeded
+from fastlimit.policies import Algorithm
+from fastlimit.waiting.forecast import Forecast
+from fastlimit.waiting.line import Line, LineName, Waiter, line_name
+from fastlimit.waiting.queue import Hold, WaitQueue
+from fastlimit.waiting.sleepers import Sleep, Sleeper
+from fastlimit.waiting.spacing import LATE_NS
+
+# At its deadline, a waiter gives those ahead this long to take permits that are already due, since some of
+# those permits may be its own.
+_GRACE_NS = SECOND // 10
+_GRACE_STEP = 0.001
+# A claim idles the key until its owner comes, so only a waiter that other processes delay this long makes one.
+_CLAIM_AFTER_NS = SECOND // 5
+_CLAIM_LEAD_NS = SECOND // 10
+_CLAIM_SLACK_NS = SECOND // 100  # by which a claim outlasts its owner's wait; more for one that has come late before
+
+
+class Decide(NamedTuple):
+    terms: Terms
+
+
+class Undo(NamedTuple):
+    """Refund a hit and release its places."""
+
+    decision: Decision
+
+
+class Claim(NamedTuple):
+    line: LineName
+    duration_ns: int  # 0 withdraws it
+
+
+Step = Decide | Undo | Claim | Sleep
+Result = TypeVar("Result")
+Steps = Generator[Step, Any, Result]
+
+
+class Wait:
+    __slots__ = (
+        "claimed",
+        "claimed_until",
+        "claims",
+        "claims_from",
+        "deadline",
+        "first_refused_at",
+        "grace_ends",
+        "known",
+        "queue",
+        "waiter",
+    )
+
+    def __init__(self, queue: WaitQueue, call: Call, sleeper: Sleeper, timeout_ns: int) -> None:
+        self.queue, self.waiter = queue, Waiter(call, sleeper, queue.new_rank())
+        self.deadline = min(queue.now() + timeout_ns, FOREVER)
+        self.grace_ends = None if timeout_ns else 0
+        self.known: Decision | None = None  # its last refusal, or a peek
+        self.first_refused_at = self.claims_from = FOREVER
+        self.claims = self.claimed_until = 0
+        self.claimed: tuple[Line, ...] = ()
+
+    def steps(self) -> Steps[Decision]:
+        waiter = self.waiter
+        while True:
+            grant = yield from self._obtain()
+            if self.claimed:
+                yield from self._withdraw()
+            if not (self.queue.is_leaky and waiter.names) or (yield from self._sit_out(grant)):
+                return grant
+            # A pause has covered its turn in the leaky bucket's schedule, so it needs another.
+            yield Undo(grant)
+            waiter.grant = None
+
+    def giving_up(self, *, was_interrupted: bool) -> Steps[None]:
+        """Leave nothing behind. This can be run again, if it is itself interrupted."""
+        waiter = self.waiter
+        self.queue.leave(waiter, was_interrupted=was_interrupted)
+        for hit in filter(None, (waiter.answer, waiter.grant, waiter.surplus)):
+            yield Undo(hit)
+        yield from self._withdraw()
+
+    def refusal(self, error: Exception) -> Decision:
+        """Any other error is from a timeout that passed in waiting for a table's lock."""
+        return (error if isinstance(error, RateLimitExceeded) else self._exceeded(_GRACE_NS)).decision
+
+    def _obtain(self) -> Steps[Decision]:
+        queue, waiter = self.queue, self.waiter
+        while True:
+            if (hold := queue.turn(waiter)) is None:
+                yield from self._ask()
+            elif not (waiter.grant or waiter.surplus) or (waiter.grant and waiter.lines):
+                yield from self._rest(hold)
+            if waiter.surplus:
+                yield Undo(waiter.surplus)
+                waiter.surplus = None
+            if waiter.grant and (not waiter.lines or queue.now() >= self.deadline):
+                queue.leave(waiter)
+                if waiter.grant:
+                    return waiter.grant
+
+    def _ask(self) -> Steps[None]:
+        queue, waiter = self.queue, self.waiter
+        asked_at = queue.now()
+        # Those behind a claim's owner share it, or it would refuse them until it had been withdrawn.
+        rank = min([waiter.rank, *(line.claim for line in waiter.lines)])
+        is_timed = waiter.names and self.deadline < FOREVER
+        max_delay = max(self.deadline - asked_at, 0) if is_timed else FOREVER
+        decision: Decision = yield Decide(Terms(True, max_delay, self._block_ns(asked_at), rank))
+        if queue.overlaps:
+            queue.round_trip = queue.now() - asked_at
+        index = self._index_of(decision)
+        forecast = Forecast(decision, index, waiter.call.costs[index], asked_at)
+        if decision:
+            queue.granted(waiter, forecast)
+            return
+        self.known = decision
+        due, must_claim = self._due(forecast), False
+        if queue.backend.spans_processes and decision.reason == "policy":
+            due, must_claim = self._plan_claim(forecast, due)
+        queue.refused(waiter, forecast, self._holder(decision), min(due + queue.margin, self.deadline))
+        if must_claim:
+            yield from self._claim(decision._wait_ns)
+
+    def _due(self, refusal: Forecast) -> int:
+        """When to ask again. Raises if that is too late."""
+        decision, asked_at = refusal.decision, refusal.asked_at
+        wait = decision._wait_ns
+        if wait == FOREVER or asked_at >= self.deadline or asked_at + _least_wait(decision) > self.deadline:
+            raise RateLimitExceeded(decision)
+        # A release wakes it, so if it needs every place there is nothing to ask about until the last one lapses.
+        needs_all = _lacks_places(decision) and refusal.cost == decision.limit and not decision.remaining
+        return asked_at + (max(wait, decision._reset_ns) if needs_all and not self.queue.watcher.is_blind else wait)
+
+    def _rest(self, hold: Hold) -> Steps[None]:
+        queue, waiter = self.queue, self.waiter
+        if hold.behind and self.known is None and (self.deadline < FOREVER or not self._may_ever_fit()):
+            self.known = yield from self._peek()
+            if self.known._wait_ns == FOREVER:
+                raise RateLimitExceeded(self.known)
+            if self.deadline < FOREVER:
+                self._check_line(hold.behind, _least_wait(self.known))
+            return
+        now = queue.now()
+        if hold.behind and self.deadline < FOREVER:
+            self._check_line(hold.behind, 0)
+        if now < self.deadline:
+            yield from waiter.sleeper.until(min(hold.until, self.deadline), queue.backend.clock)
+        elif hold.behind:
+            self.grace_ends = self.grace_ends or now_ns() + _GRACE_NS
+            yield Sleep(_GRACE_STEP)
+
+    def _check_line(self, line: Line, own_wait: int) -> None:
+        """Raise if the waiter's turn cannot come in time."""
+        queue, waiter = self.queue, self.waiter
+        with queue.lock:
+            now, head = queue.now(), line.head
+            if waiter.grant or head is None or head is waiter:
+                return
+            earliest, likely = line.served_at(waiter)
+            is_for_places = line.forecast and _lacks_places(line.forecast.decision)
+            head_due = head.rests_until() - queue.margin if now >= self.deadline or not is_for_places else 0
+        due = max(earliest, head_due, now + own_wait if own_wait else 0)
+        if due > self.deadline or (self.grace_ends is not None and now_ns() >= self.grace_ends):
+            raise self._exceeded(min(max(due, likely) - now, SECOND if is_for_places and not own_wait else FOREVER))
+
+    def _sit_out(self, grant: Decision) -> Steps[bool]:
+        """Wait for a leaky bucket's turn, and return whether that still stands."""
+        queue, sleeper, clock = self.queue, self.waiter.sleeper, self.queue.backend.clock
+        planned, has_slept = queue.now() + grant._delay_ns, bool(grant._delay_ns)
+        yield from sleeper.through(planned, clock)
+        while not clock and (turn := queue.space(self._gaps(), planned)):
+            yield from sleeper.through(turn, clock)
+            planned, has_slept = turn, True
+            if now_ns() - turn <= LATE_NS:
+                break
+        return not has_slept or (yield from self._peek()).reason != "paused"
+
+    def _gaps(self) -> dict[LineName, int]:
+        call, gaps = self.waiter.call, dict[LineName, int]()
+        for policy, cost in zip(call.backend.policies, call.costs, strict=True):
+            if policy._algorithm is Algorithm.LEAKY_BUCKET:
+                name = line_name(call, policy)
+                gaps[name] = max(gaps.get(name, 0), cost * policy.rate.period_ns // max(policy.rate.count, 1))
+        return gaps
+
+    def _plan_claim(self, refusal: Forecast, due: int) -> tuple[int, bool]:
+        """When to ask again, and whether to claim the key until then.
+
+        A waiter claims once it has lost a race. A cost above 1 is sure to lose to smaller ones, so it claims just
+        before its first race instead.
+        """
+        decision, asked_at = refusal.decision, refusal.asked_at
+        fits_at = asked_at + _least_wait(decision)
+        self.first_refused_at = min(self.first_refused_at, asked_at)
+        is_long = fits_at - self.first_refused_at >= _CLAIM_AFTER_NS
+        if is_long and asked_at >= self.claims_from:
+            return asked_at + decision._wait_ns, True
+        if is_long and refusal.cost > 1 and not _lacks_places(decision):
+            fits_at -= _CLAIM_LEAD_NS
+        self.claims_from = min(self.claims_from, fits_at)
+        return max(self.claims_from, asked_at) if is_long and not _lacks_places(decision) else due, False
+
+    def _claim(self, wait_ns: int) -> Steps[None]:
+        queue, waiter = self.queue, self.waiter
+        self.claims += 1
+        slack = min(_CLAIM_SLACK_NS * self.claims, SECOND) + queue.round_trip
+        with queue.lock:
+            lines = [line for line in waiter.lines if line.name in waiter.names and line.head is waiter]
+        for line in lines:
+            self.claimed, line.claim = (*(each for each in self.claimed if each.name != line.name), line), waiter.rank
+            self.claimed_until = max(self.claimed_until, queue.now() + wait_ns + slack + queue.round_trip)
+            yield Claim(line.name, wait_ns + slack)
+
+    def _withdraw(self) -> Steps[None]:
+        for line in self.claimed:
+            if self.queue.now() < self.claimed_until:
+                yield Claim(line.name, 0)
+            if line.claim == self.waiter.rank:
+                line.claim = FOREVER
+        self.claimed = ()
+
+    def _peek(self) -> Steps[Decision]:
+        decision: Decision = yield Decide(Terms(False, FOREVER, self._block_ns(self.queue.now())))
+        return decision
+
+    def _block_ns(self, now: int) -> int:
+        return min(max(self.deadline - now, _GRACE_NS), FOREVER - 1)
+
+    def _may_ever_fit(self) -> bool:
+        call = self.waiter.call
+        return all(cost <= policy.limit for policy, cost in zip(call.backend.policies, call.costs, strict=True))
+
+    def _index_of(self, decision: Decision) -> int:
+        with suppress(ValueError):  # An update has replaced the policy since.
+            return self.waiter.call.backend.policies.index(decision.policy)
+        return 0
+
+    def _holder(self, refusal: Decision) -> LineName:
+        """A pause is on the caller's own key, even if every policy is global."""
+        call = self.waiter.call
+        if refusal.reason == "paused" and not refusal.policy.per_key:
+            return call.backend.names[0], call.keys[0]
+        return line_name(call, refusal.policy)
+
+    def _exceeded(self, wait_ns: int) -> RateLimitExceeded:
+        """The store's own refusal, or one for the longer wait that the line imposes."""
+        known = self.known
+        if known is None or known or wait_ns > known._wait_ns:
+            policy = self.waiter.call.backend.policies[0] if known is None else known.policy
+            wait_ns = min(max(wait_ns, 1), FOREVER - 1)
+            reason = "policy" if known is None else known.reason
+            known = make_decision(policy, policy.limit, 0, wait_ns, wait_ns, 0, None, reason)
+        return RateLimitExceeded(known)
+
+
+def _lacks_places(decision: Decision) -> bool:
+    return decision.policy._algorithm is Algorithm.PLACES and decision.reason != "paused"
+
+
+def _least_wait(decision: Decision) -> int:
+    """A place may be released at any time."""
+    return 0 if _lacks_places(decision) else decision._wait_ns
