@@ -59,7 +59,7 @@ class Waiter:
         self.moves = 0  # how often the line that refused it has changed
         self.overlaps = False  # whether it asked before those ahead had their answers
         self.answer: Decision | None = None  # the store's last, until the queue has heard of it
-        self.grant: Decision | None = None  # It may return this once it stands in no line.
+        self.grant: Decision | None = None
         self.surplus: Decision | None = None  # a grant that came out of turn, and must be undone
         self.is_called = False  # It has been woken, and has not looked yet.
         self.has_left = False
@@ -67,6 +67,9 @@ class Waiter:
     def call_forward(self) -> None:
         self.sleeper.wake()
         self.is_called = True
+
+    def is_first_to_leave(self) -> bool:
+        return all(line.leaving and line.leaving[0] is self for line in self.lines)
 
     def rests_until(self) -> int:
         """The end of its last refusal, or 0 if something may have been given back since."""
@@ -89,6 +92,7 @@ class Line:
         "costs",
         "forecast",
         "keys",
+        "leaving",
         "loops",
         "mark",
         "name",
@@ -100,6 +104,7 @@ class Line:
         self.name, self.topic = name, topic
         self.waiting: list[Waiter] = []
         self.asking: list[Waiter] = []  # Their calls are under way, or their grants wait for those ahead.
+        self.leaving: list[Waiter] = []  # They have grants, and return in order.
         self.costs: Costs = (0,) * len(call.costs)  # the sum of those in `waiting`
         self.mark = self.basis = Mark(0, 0, self.costs)  # now, and when the forecast's answer was asked for
         self.forecast: Forecast | None = None
@@ -116,20 +121,20 @@ class Line:
 
     @property
     def head(self) -> Waiter | None:
-        return min(self.asking[:1] + self.waiting[:1], key=_rank, default=None)
+        return min(self.leaving[:1] + self.asking[:1] + self.waiting[:1], key=_rank, default=None)
 
-    def add(self, waiter: Waiter, *, is_asking: bool) -> None:
-        """It may stand here already."""
+    def put(self, waiter: Waiter, group: list[Waiter]) -> None:
+        """Into one of the three groups, and out of any other."""
         self.discard(waiter)
-        group = self.asking if is_asking else self.waiting
         group.insert(bisect_left(group, waiter.rank, key=_rank), waiter)
-        if not is_asking:
+        if group is self.waiting:
             self.costs = tuple(map(add, self.costs, waiter.call.costs))
 
     def discard(self, waiter: Waiter) -> None:
         if _remove(self.waiting, waiter):
             self.costs = tuple(map(sub, self.costs, waiter.call.costs))
-        _remove(self.asking, waiter)
+        elif not _remove(self.asking, waiter):
+            _remove(self.leaving, waiter)
 
     def recount(self) -> None:
         self.costs = tuple(sum(each.call.costs[index] for each in self.waiting) for index in range(len(self.costs)))

@@ -92,7 +92,7 @@ class WaitQueue(WaitQueueBase):
         with self.lock:
             waiter.is_called, now = False, self.now()
             if waiter.grant or waiter.surplus:
-                return Hold(FOREVER if waiter.grant and waiter.lines else now)
+                return Hold(FOREVER)
             if (due := waiter.rests_until()) > now and waiter.held_by in waiter.lines:
                 return Hold(due)
             ahead = []
@@ -106,7 +106,7 @@ class WaitQueue(WaitQueueBase):
             waiter.overlaps, waiter.due = bool(ahead), 0
             waiter.marks = {line: line.note_ask(waiter) for line in self._lines_for(waiter)}
             for line in dict.fromkeys(waiter.lines + ahead):
-                self._join(waiter, line, is_asking=True)
+                self._join(waiter, line, line.asking)
                 if self.overlaps:
                     line.call_forward(now - self.margin)
             return None
@@ -124,9 +124,16 @@ class WaitQueue(WaitQueueBase):
             waiter.moves += waiter.held_by is None or waiter.held_by.name != name
             waiter.held_by, waiter.due = self._stand(waiter, name), due
             for line in waiter.lines:
-                line.add(waiter, is_asking=False)
+                line.put(waiter, line.waiting)
                 line.note_answer(waiter, forecast)
             self._advance([line for line in waiter.lines if line.asking or line.head is not waiter])
+
+    def lets_go(self, waiter: Waiter, *, at_once: bool = False) -> bool:
+        """If the waiter has a grant and it is its turn to return, it leaves."""
+        with self.lock:
+            if goes := bool(waiter.grant) and (at_once or waiter.is_first_to_leave()):
+                self.leave(waiter)
+            return goes
 
     def leave(self, waiter: Waiter, *, was_interrupted: bool = False) -> None:
         """An interrupt may have cut any change short, so then all the lines that concern the waiter are mended."""
@@ -136,7 +143,7 @@ class WaitQueue(WaitQueueBase):
             for line in lines:
                 line.discard(waiter)
                 line.recount()
-                for other in line.asking + line.waiting[:1]:
+                for other in line.leaving + line.asking + line.waiting[:1]:
                     other.call_forward()
             self._advance(left + lines)
             waiter.marks, waiter.held_by = {}, None
@@ -145,7 +152,7 @@ class WaitQueue(WaitQueueBase):
         """The loop's tasks cannot take their turns. Each goes back to its place if it ever runs again."""
         with self.lock:
             for line in [line for line in lines if loop in line.loops]:
-                self._drop([each for each in line.asking + line.waiting if each.sleeper.loop == loop])
+                self._drop([each for each in line.leaving + line.asking + line.waiting if each.sleeper.loop == loop])
                 line.loops = tuple(each for each in line.loops if each != loop)
 
     def space(self, gaps: dict[LineName, int], planned: int) -> int | None:
@@ -196,7 +203,7 @@ class WaitQueue(WaitQueueBase):
         if (line := self.lines.get(name)) is None:
             line = self._open(name, waiter)
         if line not in waiter.lines:
-            self._join(waiter, line, is_asking=False)
+            self._join(waiter, line, line.waiting)
         if len(waiter.lines) > 1 and name != GLOBAL and waiter.moves < _MOST_MOVES:
             left = [each for each in waiter.lines if each is not line and (each.name == GLOBAL or not each.keys)]
             self._advance(self._step_out(waiter, left))
@@ -218,7 +225,7 @@ class WaitQueue(WaitQueueBase):
         self.lines[name] = line
         return line
 
-    def _join(self, waiter: Waiter, line: Line, *, is_asking: bool) -> None:
+    def _join(self, waiter: Waiter, line: Line, group: list[Waiter]) -> None:
         if line not in waiter.lines:
             waiter.lines.append(line)
             line.keys = line.keys if line.keys == waiter.call.keys else None
@@ -228,7 +235,7 @@ class WaitQueue(WaitQueueBase):
             if len(line.loops) > 1:
                 self.mixed.add(line)
                 self.watcher.start(self, filter(None, line.loops))
-        line.add(waiter, is_asking=is_asking)
+        line.put(waiter, group)
 
     def _step_out(self, waiter: Waiter, lines: list[Line] | None = None) -> list[Line]:
         """Of all its lines by default. Returns them, for `_advance`."""
@@ -256,9 +263,11 @@ class WaitQueue(WaitQueueBase):
             line = lines.pop()
             while line.asking and line.asking[0].grant and (changed := self._deliver(line.asking[0])):
                 lines += [each for each in changed if each is not line]
+            if line.leaving and not line.leaving[0].is_called:
+                line.leaving[0].call_forward()
             if line.waiting:
                 line.call_forward(self.now() - self.margin)
-            elif not line.asking:
+            elif not (line.asking or line.leaving):
                 self._close(line)
         self._note_crowding()
 
@@ -269,15 +278,13 @@ class WaitQueue(WaitQueueBase):
             return []
         passed = next((each.waiting[0] for each in lines if each.waiting and each.waiting[0].rank < waiter.rank), None)
         if passed is None or self.is_leaky:  # A leaky bucket takes nothing back.
-            waiter.call_forward()
-            return self._step_out(waiter)
+            return _see_off(waiter)
         grant, waiter.grant = waiter.grant, None
         for line in lines:
-            line.add(waiter, is_asking=False)
+            line.put(waiter, line.waiting)
         if passed.is_twin_of(waiter) and not passed.has_left:
             passed.grant = grant
-            passed.call_forward()
-            return lines + self._step_out(passed)
+            return lines + _see_off(passed)
         waiter.surplus = grant
         waiter.call_forward()
         return lines
@@ -293,6 +300,13 @@ class WaitQueue(WaitQueueBase):
 
     def _note_crowding(self) -> None:
         self.crowded = bool(self.lines or self.spacing.turns)
+
+
+def _see_off(waiter: Waiter) -> list[Line]:
+    for line in waiter.lines:
+        line.put(waiter, line.leaving)
+    waiter.call_forward()
+    return waiter.lines[:]
 
 
 def _drop_waiters() -> None:

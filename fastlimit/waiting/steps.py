@@ -96,15 +96,13 @@ class Wait:
         while True:
             if (hold := queue.turn(waiter)) is None:
                 yield from self._ask()
-            elif not (waiter.grant or waiter.surplus) or (waiter.grant and waiter.lines):
+            elif not (waiter.surplus or queue.lets_go(waiter)):
                 yield from self._rest(hold)
             if waiter.surplus:
                 yield Undo(waiter.surplus)
                 waiter.surplus = None
-            if waiter.grant and (not waiter.lines or queue.now() >= self.deadline):
-                queue.leave(waiter)
-                if waiter.grant:
-                    return waiter.grant
+            if waiter.grant and queue.lets_go(waiter, at_once=queue.now() >= self.deadline):
+                return waiter.grant
 
     def _ask(self) -> Steps[None]:
         queue, waiter = self.queue, self.waiter
