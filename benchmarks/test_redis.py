@@ -215,6 +215,19 @@ def test_a_batch_on_a_slow_link(race, slow_url):
     race("1 ms away: `allow_many` of 1,024, per key", lambda: len(limiter.allow_many(KEYS)), others, target=8)
 
 
+@pytest.mark.parametrize("link", ["url", "slow_url"])
+def test_three_named_keys(race, request, link):
+    """The peer needs a call for each key, and they are not atomic."""
+    url, names = request.getfixturevalue(link), ("user", "org", "ip")
+    rates = (f"{COUNT}/hour per {name}" for name in names)
+    limiter = Limiter(*rates, name="bench", store=RedisStore(url, timeout=5))
+    hit = peers("sliding log", url)["limits"]
+    keys = [{name: f"{name}-{number}" for name in names} for number in range(256 if link == "url" else 25)]
+    others = {"limits": one_by_one(lambda key: all(map(hit, key.values())), keys)}
+    work = "Three named keys in one call" if link == "url" else "1 ms away: three named keys in one call"
+    race(work, one_by_one(limiter.allow, keys), others, rounds=9, target=2)
+
+
 def test_a_long_log(race, url):
     """One key, which holds 100,000 hits to begin with."""
     limiter = Limiter("1000000/hour", name="bench", store=RedisStore(url))

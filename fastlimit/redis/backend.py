@@ -8,7 +8,7 @@ from typing import Any
 from fastlimit._core import FOREVER, Batch, Decision, Terms
 from fastlimit.backend import Backend, CallKeys, Costs, Name
 from fastlimit.errors import BatchError, StoreError
-from fastlimit.policies import Policy
+from fastlimit.policies import FixedWindow, Policy
 from fastlimit.redis.client.commands import Failure, command
 from fastlimit.redis.client.routing import Message, Router, Steps
 from fastlimit.redis.client.threads import ThreadConnections
@@ -28,7 +28,7 @@ from fastlimit.redis.codec import (
 )
 from fastlimit.redis.earlier import ask_with_earlier
 from fastlimit.redis.names import label_of
-from fastlimit.redis.pipeline import Pipeline
+from fastlimit.redis.pipeline import Ask, Pipeline
 from fastlimit.redis.signals import Signals, topic_of
 
 _SCAN_STEP = b"1000"
@@ -46,6 +46,8 @@ class RedisBackend(Backend):
         super().__init__(codec.layout.policies, codec.clock)
         self.first_codec, self.router, self.threads, self.loops = codec, router, threads, pipeline.loops
         self.pipeline, self.signals = pipeline, signals
+        # Neither `using` nor `update` can change this, so it holds for all requests that share the pipeline.
+        self.may_have_calendar = any(isinstance(each, FixedWindow) and each.aligned for each in self.policies)
 
     @property
     def policies(self) -> tuple[Policy, ...]:
@@ -146,28 +148,27 @@ class RedisBackend(Backend):
     def stats(self) -> tuple[int, int, int]:
         raise TypeError("stats() is for MemoryStore and SharedStore; for a RedisStore, see the server's INFO")
 
-    def ask(self, requests: Sequence[Request]) -> Steps[list[Any]]:
+    def ask(
+        self, requests: Sequence[Request], *, earlier_first: bool = False, is_last: bool = False
+    ) -> Steps[list[Any]]:
         """Each request is a script call of its own, since any address may lead to a sharded service or a proxy."""
-        slot, messages, freed, has_calendar = self.router.slot, [], [], False
-        for each in requests:
-            messages.append((place := slot(each.codec.tag or each.label), each.codec.command(each)))
-            has_calendar |= each.codec.has_calendar
-            if each.hit:
-                freed += [(place, topic) for topic in self._refunded(each)]
-        if freed:
-            replies = (yield from self.router.send(messages + self.signals.telling(freed)))[: len(messages)]
+        if earlier_first:
+            replies = yield from ask_with_earlier(self.router, requests)
         else:
-            replies = yield from self.router.send(messages)
-        if has_calendar:
-            missed = [index for index, each in enumerate(requests) if each.codec.corrects_clock(replies[index])]
-            again = [(messages[index][0], requests[index].codec.command(requests[index])) for index in missed]
-            for index, reply in zip(missed, (yield from self.router.send(again)), strict=True):
-                replies[index] = reply
+            slot, messages, freed = self.router.slot, [], []
+            for each in requests:
+                messages.append((place := slot(each.codec.tag or each.label), each.codec.command(each)))
+                if each.hit:
+                    freed += [(place, topic) for topic in self._refunded(each)]
+            replies = yield from self.router.send(messages + self.signals.telling(freed) if freed else messages)
+            del replies[len(messages) :]  # A signal that fails only delays some waiters.
         if FETCH in replies:
             indices = [index for index, reply in enumerate(replies) if reply == FETCH]
-            seeded = yield from ask_with_earlier(self.router, [requests[index] for index in indices])
-            for index, reply in zip(indices, seeded, strict=True):
-                replies[index] = reply
+            yield from _asking_again(partial(ask_with_earlier, self.router), requests, replies, indices)
+        if self.may_have_calendar and not is_last:
+            indices = [index for index, reply in enumerate(replies) if requests[index].codec.corrects_clock(reply)]
+            if indices:
+                yield from _asking_again(partial(self.ask, is_last=True), requests, replies, indices)
         return replies
 
     def _refunded(self, refund: Request) -> Iterator[int]:
@@ -179,7 +180,7 @@ class RedisBackend(Backend):
         while chunk := batch.requests(start := batch.done, self.pipeline.most_at_once):
             codec = self.codec()
             # A key that had to be asked for twice would lose its turn at a global budget.
-            ask = partial(ask_with_earlier, self.router) if codec.tag and any(codec.layout.look_until) else self.ask
+            ask = partial(self.ask, earlier_first=bool(codec.tag) and any(codec.layout.look_until))
             replies = yield from ask([Request(codec, ALLOW, keys, label_of(keys[0]), costs) for keys, costs in chunk])
             batch.done += len(chunk)
             batch.answers.cast("B")[start : batch.done] = bytes([reply == 1 for reply in replies])
@@ -198,7 +199,6 @@ class RedisBackend(Backend):
         return [list(map(label_of(key).join, patterns)) for patterns in places]
 
     def _changing(self, calls: list[Message], freed: int | None) -> Steps[None]:
-        """A signal that fails only delays some waiters."""
         signals = [] if freed is None else self.signals.telling([(calls[0][0], freed)])
         _check((yield from self.router.send(calls + signals))[: len(calls)])
 
@@ -252,3 +252,9 @@ def _check(replies: list[Any]) -> None:
     for reply in replies:
         if type(reply) is not int:
             raise failure(reply)
+
+
+def _asking_again(ask: Ask, requests: Sequence[Request], replies: list[Any], indices: list[int]) -> Steps[None]:
+    """Replaces the replies at these indices."""
+    for index, reply in zip(indices, (yield from ask([requests[index] for index in indices])), strict=True):
+        replies[index] = reply

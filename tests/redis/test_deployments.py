@@ -149,6 +149,12 @@ def test_twemproxy(way, tmp_path, tags):
             one.reset(key), pinned.reset(key)
         assert list(one.allow_many(range(40))) == [True] * 20 + [False] * 20
         assert list(pinned.allow_many(range(40))) == [True] * 30 + [False] * 10
+        for key in range(100, 120):
+            limiter("a", FixedWindow("9/day")).pause(key, seconds=60)
+        assert list(one.allow_many(range(100, 140))) == [False] * 20 + [True] * 20
+        named = limiter("c", "1/hour per user", "5/hour per org")
+        named.pause({"user": 0}, seconds=60)
+        assert [named.allow({"user": user, "org": 1}) for user in range(40)] == [False] + [True] * 5 + [False] * 34
 
 
 @pytest.mark.parametrize("width", [1, 2])

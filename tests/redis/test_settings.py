@@ -207,6 +207,11 @@ def test_the_documented_permissions_are_enough(own_server, way):
     assert new.hit().remaining == 10
     window = way(Limiter(FixedWindow("2/hour"), name="a", store=url))
     assert list(window.allow_many([""] * 3)) == [True, True, False]
+    new.pause("other", seconds=60)
+    assert not new.allow("other")
+    backend = Limiter("90/hour", name="a", store=url)._backend
+    cursor, _ = backend.freed(None)
     new.reset("other")
+    assert len(backend.freed(cursor)[1]) == 1
     new.clear()
     assert not own_server.client.dbsize()

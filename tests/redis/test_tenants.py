@@ -188,6 +188,13 @@ def test_the_servers_clock_picks_a_calendars_window(
     assert server.client.ttl("fastlimit:a:{:a}a1d") == pytest.approx(minutes_to_midnight * 60, abs=30)
 
 
+@pytest.mark.parametrize("batch", [False, True])
+def test_a_clock_that_is_days_off_is_corrected_while_earlier_values_are_fetched(server, monkeypatch, batch):
+    monkeypatch.setattr("fastlimit.redis.codec.reader", lambda clock: lambda: now_ns() - 800 * 86_400 * 10**9)
+    limiter = Limiter(FixedWindow("2/year", aligned=True, per_key=False), name="a", store=server.url)
+    assert list(limiter.allow_many([""] * 3) if batch else map(limiter.allow, [""] * 3)) == [True, True, False]
+
+
 def test_a_calendars_window_ends_on_the_servers_clock(server):
     midnight = datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=2)
     zone = timezone(midnight.replace(hour=0, minute=0, second=0) - midnight)
