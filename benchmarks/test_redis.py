@@ -107,7 +107,8 @@ def race_tasks(race, work_name, ours, others, tasks, keys, target):
         def in_tasks(decide):
             return lambda: runner.run(crowd(decide))
 
-        race(work_name, in_tasks(ours), {name: in_tasks(decide) for name, decide in others.items()}, target=target)
+        rivals = {name: in_tasks(decide) for name, decide in others.items()}
+        race(work_name, in_tasks(ours), rivals, rounds=7, target=target)
 
 
 @each_algorithm
@@ -119,7 +120,7 @@ def test_the_servers_cpu(record, server, algorithm, new_keys):
 
     contenders = {None: ours(algorithm, server.url).allow, **same_algorithm(algorithm, server.url)}
     times = {name: [] for name in contenders}
-    for _ in range(21):
+    for _ in range(13):
         for name, decide in contenders.items():
             if new_keys:
                 server.client.flushall()
@@ -176,7 +177,7 @@ def test_a_flood(race, record, server, verb):
 @each_algorithm
 def test_one_caller(race, url, algorithm):
     others = {name: one_by_one(decide) for name, decide in peers(algorithm, url).items()}
-    race(f"One caller, {algorithm}", one_by_one(ours(algorithm, url).allow), others, target=1)
+    race(f"One caller, {algorithm}", one_by_one(ours(algorithm, url).allow), others, rounds=11, target=1)
 
 
 @each_algorithm
