@@ -12,7 +12,7 @@ Resume = Callable[[], object]
 _TICK = 0.001  # seconds; uvloop does not sleep at all for less than half of this
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Loop:
     native: Any
 
@@ -100,12 +100,12 @@ def running_loop() -> Loop | None:
         with suppress(AttributeError, RuntimeError):
             modules["trio"].lowlevel.current_task()
             return _Trio(modules["trio"].lowlevel.current_trio_token())
-    with suppress(KeyError, AttributeError, RuntimeError):
+    try:
         return _Asyncio(modules["asyncio"].get_running_loop())
-    with suppress(KeyError, AttributeError):
-        threads = modules["twisted.python.threadable"]
-        if threads.ioThread is None or threads.isInIOThread():
-            return _Twisted(modules["twisted.internet.reactor"])
+    except (KeyError, AttributeError, RuntimeError):
+        reactor, threads = modules.get("twisted.internet.reactor"), modules.get("twisted.python.threadable")
+    if reactor and threads and (threads.ioThread is None or threads.isInIOThread()):
+        return _Twisted(reactor)
     return None
 
 

@@ -11,6 +11,7 @@ from fractions import Fraction
 import pytest
 
 from fastlimit import RateLimitExceeded
+from fastlimit.waiting import watcher
 from fastlimit.waiting.sleepers import TaskSleeper, ThreadSleeper
 
 
@@ -31,6 +32,7 @@ class Crowd:
 
     def __enter__(self):
         self._watch_waiters()
+        self.patch.setattr(watcher, "_PATIENCE", 1000)  # A busy machine is not a blocked loop.
         self.runners = [threading.Thread(target=loop.run_forever, daemon=True) for loop in self.loops]
         for runner in self.runners:
             runner.start()

@@ -1,10 +1,14 @@
 import asyncio
 import functools
 import inspect
+import sys
+from contextlib import AsyncExitStack, ExitStack
 
 import pytest
 
-from fastlimit import Limiter, RateLimitExceeded
+from fastlimit import Concurrency, Limiter, RateLimitExceeded, StoreError
+from fastlimit.reference import ReferenceStore
+from tests.helpers import in_threads, run_python
 
 
 @pytest.fixture
@@ -102,3 +106,151 @@ def test_a_decorator_without_parentheses(limiter):
 def test_a_block_takes_no_callables(limiter):
     with pytest.raises(TypeError, match="no arguments"), limiter.throttle(key=str):
         pass
+
+
+@pytest.fixture
+def places(make):
+    return make(Concurrency(3, timeout=60))
+
+
+def free(limiter):
+    return limiter.usage()[0].remaining
+
+
+@pytest.mark.parametrize("key", ["", lambda fails: ""])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_function_holds_a_place_until_it_ends(places, key, is_async):
+    def job(fails):
+        if fails:
+            raise KeyError
+        return free(places)
+
+    async def job_async(fails):
+        return job(fails)
+
+    throttled = places.throttle(key=key)(job_async if is_async else job)
+    call = (lambda fails: asyncio.run(throttled(fails))) if is_async else throttled
+    assert call(False) == 2
+    with pytest.raises(KeyError):
+        call(True)
+    assert free(places) == 3
+
+
+def test_each_block_releases_its_own_place(places, clock):
+    throttle = places.throttle()
+
+    def holder():
+        with throttle:
+            yield
+
+    old, new = holder(), holder()
+    next(old)
+    clock.advance(40)
+    with throttle, throttle as inner:
+        places.release(inner)
+        next(new)
+    in_threads(new.close)
+    assert free(places) == 2
+    clock.advance(20)
+    assert free(places) == 3  # It was the old place that was left.
+
+
+def test_blocks_can_be_left_from_elsewhere(places):
+    throttle = places.throttle()
+
+    async def stream():
+        async with throttle:
+            yield
+
+    async def main():
+        stack, async_stack, items = ExitStack(), AsyncExitStack(), stream()
+        stack.enter_context(throttle)
+        await async_stack.enter_async_context(throttle)
+        await anext(items)
+        seen = [free(places)]
+        for leaving in (asyncio.to_thread(stack.close), items.aclose(), async_stack.aclose()):
+            await asyncio.ensure_future(leaving)
+            seen.append(free(places))
+        return seen
+
+    assert asyncio.run(main()) == [0, 1, 2, 3]
+
+
+def test_threads_and_tasks_share_one_throttle(places):
+    throttle, inside, most = places.throttle(), [], []
+
+    async def task():
+        async with throttle:
+            inside.append(None)
+            await asyncio.sleep(0)
+            most.append(len(inside))
+            inside.pop()
+
+    async def tasks():
+        await asyncio.gather(*(task() for _ in range(50)))
+
+    def thread():
+        for _ in range(50):
+            with throttle:
+                inside.append(None)
+                most.append(len(inside))
+                inside.pop()
+
+    in_threads(thread, thread, lambda: asyncio.run(tasks()), lambda: asyncio.run(tasks()))
+    assert (len(most), free(places)) == (200, 3)
+    assert max(most) <= 3
+
+
+@pytest.mark.parametrize("turns", range(12))
+def test_a_place_comes_back_wherever_a_cancellation_lands(places, turns):
+    async def job():
+        async with places.throttle(cost=(3,)):
+            await asyncio.sleep(0)
+
+    async def main():
+        held = await places.aio.hit()
+        task = asyncio.create_task(job())
+        while not (places._queue and places._queue.lines):
+            await asyncio.sleep(0)
+        await places.aio.release(held)
+        for _ in range(turns):
+            await asyncio.sleep(0.0001 if turns > 5 else 0)
+        while not task.done():
+            task.cancel()
+            await asyncio.sleep(0)
+
+    asyncio.run(main())
+    assert free(places) == 3
+
+
+def test_a_release_that_fails_is_logged_and_hides_nothing(monkeypatch, caplog):
+    def fail(*arguments):
+        raise StoreError("the store is down")
+
+    limiter = Limiter(Concurrency(9, timeout=60), store=ReferenceStore())
+    monkeypatch.setattr(type(limiter._backend), "settle", fail)
+    throttle = limiter.throttle()
+    assert (throttle(abs)(-7), asyncio.run(throttle(echo)(7))) == (7, 7)
+    with pytest.raises(KeyError), throttle:
+        raise KeyError
+    assert ["the store is down" in record.message for record in caplog.records] == [True] * 3
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_ctrl_c_never_keeps_a_place():
+    run_python("""
+        import signal
+        from fastlimit import Concurrency, Limiter
+
+        limiter = Limiter(Concurrency(1, timeout=600))
+        throttle = limiter.throttle(timeout=0)
+        job = throttle(lambda: None)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for round in range(2000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 + round * 1e-8)
+                while True:
+                    job()
+            except KeyboardInterrupt:
+                assert limiter.peek()
+    """)

@@ -81,14 +81,12 @@ def _run(limiter: LimiterBase, wait: Wait, steps: Steps[Result]) -> Result:
     call, sleeper, answer = wait.waiter.call, wait.waiter.sleeper, None
     try:
         while True:
-            match steps.send(answer):
-                case Decide(terms) if terms.consume:
-                    answer = wait.waiter.answer = calls.decide(call, terms)
-                case Decide(terms):
-                    answer = calls.decide(call, terms)
-                case Sleep(seconds):
+            match step := steps.send(answer):
+                case Decide():
+                    answer = wait.waiter.answer = calls.decide(call, step.terms)
+                case Sleep():
                     assert isinstance(sleeper, ThreadSleeper)
-                    sleeper.sleep(seconds)
+                    sleeper.sleep(step.seconds)
                 case Claim((name, key), duration_ns):
                     with suppress(StoreError):  # A claim only makes waiting fairer, and lapses by itself.
                         call.backend.claim(name, key, wait.waiter.rank, duration_ns)
@@ -108,14 +106,12 @@ async def _run_async(limiter: LimiterBase, wait: Wait, steps: Steps[Result]) -> 
     call, sleeper, answer = wait.waiter.call, wait.waiter.sleeper, None
     try:
         while True:
-            match steps.send(answer):
-                case Decide(terms) if terms.consume:
-                    answer = wait.waiter.answer = await calls.decide_async(call, terms)
-                case Decide(terms):
-                    answer = await calls.decide_async(call, terms)
-                case Sleep(seconds):
+            match step := steps.send(answer):
+                case Decide():
+                    answer = wait.waiter.answer = await calls.decide_async(call, step.terms)
+                case Sleep():
                     assert isinstance(sleeper, TaskSleeper)
-                    await sleeper.sleep(seconds)
+                    await sleeper.sleep(step.seconds)
                 case Claim((name, key), duration_ns):
                     with suppress(StoreError):
                         await call.backend.claim_async(name, key, wait.waiter.rank, duration_ns)

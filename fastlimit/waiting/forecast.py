@@ -44,6 +44,13 @@ class Forecast:
             wait = first + (decision._reset_ns - first) * (amount - self.cost) // max(decision.limit - self.cost, 1)
         return max(self.asked_at + wait, self.earliest(amount))
 
+    def spilled(self, amount: int, now: int) -> int:
+        """What a bucket has lost by being full, if only this amount has been taken."""
+        decision, rate = self.decision, self.decision.policy.rate
+        if decision.policy._algorithm not in _BUCKETS:
+            return 0
+        return max(now - self.asked_at - self._at_the_rate(amount + decision.limit), 0) * rate.count // rate.period_ns
+
     def _at_the_rate(self, amount: int) -> int:
         decision, rate = self.decision, self.decision.policy.rate
         return decision._reset_ns + (amount - decision.limit) * rate.period_ns // max(rate.count, 1)

@@ -1,6 +1,7 @@
 """The waiters whom one key holds up, in the order in which their waits began. The queue's lock guards all of it."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
+from itertools import compress, takewhile
 from operator import add, attrgetter, sub
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class Mark(NamedTuple):
 
     version: int
     asks: int
-    asked_costs: Costs  # the sum of all those asks
+    asked_costs: Costs  # the sum of all those asks, and of what a full bucket lost between them
 
 
 class Waiter:
@@ -50,8 +51,7 @@ class Waiter:
 
     def __init__(self, call: Call, sleeper: Sleeper, rank: int) -> None:
         self.call, self.sleeper, self.rank = call, sleeper, rank
-        charged = (policy for policy, cost in zip(call.backend.policies, call.costs, strict=True) if cost)
-        self.names = tuple({line_name(call, policy): None for policy in charged})
+        self.names = tuple({line_name(call, policy): None for policy in compress(call.backend.policies, call.costs)})
         self.lines: list[Line] = []  # that it stands in
         self.marks: dict[Line, Mark] = {}  # at its last ask, for each line that concerned it
         self.held_by: Line | None = None  # where it was last refused
@@ -121,12 +121,17 @@ class Line:
 
     @property
     def head(self) -> Waiter | None:
-        return min(self.leaving[:1] + self.asking[:1] + self.waiting[:1], key=_rank, default=None)
+        if not (self.leaving or self.asking):
+            return self.waiting[0] if self.waiting else None
+        return min(self.leaving[:1] + self.asking[:1] + self.waiting[:1], key=_rank)
 
     def put(self, waiter: Waiter, group: list[Waiter]) -> None:
         """Into one of the three groups, and out of any other."""
         self.discard(waiter)
-        group.insert(bisect_left(group, waiter.rank, key=_rank), waiter)
+        if group and group[-1].rank > waiter.rank:
+            insort(group, waiter, key=_rank)
+        else:
+            group.append(waiter)
         if group is self.waiting:
             self.costs = tuple(map(add, self.costs, waiter.call.costs))
 
@@ -139,9 +144,11 @@ class Line:
     def recount(self) -> None:
         self.costs = tuple(sum(each.call.costs[index] for each in self.waiting) for index in range(len(self.costs)))
 
-    def note_ask(self, waiter: Waiter) -> Mark:
-        version, asks, costs = self.mark
-        self.mark = Mark(version, asks + 1, tuple(map(add, costs, waiter.call.costs)))
+    def note_ask(self, waiter: Waiter, now: int) -> Mark:
+        costs = list(map(add, self.mark.asked_costs, waiter.call.costs))
+        if forecast := self.forecast:
+            costs[forecast.index] += forecast.spilled(self._asked_since(forecast), now)
+        self.mark = Mark(self.version, self.mark.asks + 1, tuple(costs))
         return self.mark
 
     def note_change(self) -> None:
@@ -192,12 +199,22 @@ class Line:
             if not waiter.is_called:
                 waiter.call_forward()
 
+    def show_out(self) -> None:
+        """Wake the first who has a grant, and those after it on the same event loop."""
+        if self.leaving and not (first := self.leaving[0]).is_called:
+            first.call_forward()
+            for waiter in takewhile(lambda each: each.sleeper.loop == first.sleeper.loop is not None, self.leaving):
+                if not waiter.is_called:
+                    waiter.call_forward()
+
     def _asked_since(self, forecast: Forecast) -> int:
         return self.mark.asked_costs[forecast.index] - self.basis.asked_costs[forecast.index]
 
 
 def _remove(group: list[Waiter], waiter: Waiter) -> bool:
-    place = bisect_left(group, waiter.rank, key=_rank)
-    if is_there := place < len(group) and group[place] is waiter:
+    if not group or group[-1].rank < waiter.rank:
+        return False
+    place = 0 if group[0] is waiter else bisect_left(group, waiter.rank, key=_rank)
+    if is_there := group[place] is waiter:
         del group[place]
     return is_there

@@ -104,7 +104,7 @@ class WaitQueue(WaitQueueBase):
                 if head.rank < waiter.rank:
                     ahead.append(line)
             waiter.overlaps, waiter.due = bool(ahead), 0
-            waiter.marks = {line: line.note_ask(waiter) for line in self._lines_for(waiter)}
+            waiter.marks = {line: line.note_ask(waiter, now) for line in self._lines_for(waiter)}
             for line in dict.fromkeys(waiter.lines + ahead):
                 self._join(waiter, line, line.asking)
                 if self.overlaps:
@@ -131,13 +131,16 @@ class WaitQueue(WaitQueueBase):
     def lets_go(self, waiter: Waiter, *, at_once: bool = False) -> bool:
         """If the waiter has a grant and it is its turn to return, it leaves."""
         with self.lock:
-            if goes := bool(waiter.grant) and (at_once or waiter.is_first_to_leave()):
+            if goes := bool(waiter.grant) and (at_once or not waiter.lines or waiter.is_first_to_leave()):
                 self.leave(waiter)
             return goes
 
     def leave(self, waiter: Waiter, *, was_interrupted: bool = False) -> None:
         """An interrupt may have cut any change short, so then all the lines that concern the waiter are mended."""
         with self.lock:
+            waiter.marks, waiter.held_by = {}, None
+            if not (waiter.lines or was_interrupted):
+                return
             lines = self._lines_for(waiter) if was_interrupted else []
             left = self._step_out(waiter)
             for line in lines:
@@ -146,7 +149,6 @@ class WaitQueue(WaitQueueBase):
                 for other in line.leaving + line.asking + line.waiting[:1]:
                     other.call_forward()
             self._advance(left + lines)
-            waiter.marks, waiter.held_by = {}, None
 
     def pass_over(self, loop: Loop, lines: Iterable[Line]) -> None:
         """The loop's tasks cannot take their turns. Each goes back to its place if it ever runs again."""
@@ -166,8 +168,11 @@ class WaitQueue(WaitQueueBase):
 
     def _lines_for(self, waiter: Waiter) -> list[Line]:
         """Those that it stands in come first."""
-        others = (line for name in waiter.names if (line := self.lines.get(name)) and line not in waiter.lines)
-        return [*waiter.lines, *others]
+        lines = waiter.lines[:]
+        for name in waiter.names:
+            if (line := self.lines.get(name)) and line not in lines:
+                lines.append(line)
+        return lines
 
     def _head_for(self, waiter: Waiter, line: Line) -> Waiter | None:
         """The first in line, once those are gone who would keep this waiter waiting for ever."""
@@ -263,8 +268,7 @@ class WaitQueue(WaitQueueBase):
             line = lines.pop()
             while line.asking and line.asking[0].grant and (changed := self._deliver(line.asking[0])):
                 lines += [each for each in changed if each is not line]
-            if line.leaving and not line.leaving[0].is_called:
-                line.leaving[0].call_forward()
+            line.show_out()
             if line.waiting:
                 line.call_forward(self.now() - self.margin)
             elif not (line.asking or line.leaving):

@@ -1,7 +1,6 @@
 """One `acquire` that has to wait, as steps that a thread or a task carries out."""
 
 from collections.abc import Generator
-from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from fastlimit._checks import SECOND
@@ -96,7 +95,7 @@ class Wait:
         while True:
             if (hold := queue.turn(waiter)) is None:
                 yield from self._ask()
-            elif not (waiter.surplus or queue.lets_go(waiter)):
+            elif not (waiter.surplus or (waiter.grant and queue.lets_go(waiter))):
                 yield from self._rest(hold)
             if waiter.surplus:
                 yield Undo(waiter.surplus)
@@ -108,7 +107,9 @@ class Wait:
         queue, waiter = self.queue, self.waiter
         asked_at = queue.now()
         # Those behind a claim's owner share it, or it would refuse them until it had been withdrawn.
-        rank = min([waiter.rank, *(line.claim for line in waiter.lines)])
+        rank = waiter.rank
+        for line in waiter.lines:
+            rank = min(rank, line.claim)
         is_timed = waiter.names and self.deadline < FOREVER
         max_delay = max(self.deadline - asked_at, 0) if is_timed else FOREVER
         decision: Decision = yield Decide(Terms(True, max_delay, self._block_ns(asked_at), rank))
@@ -227,6 +228,7 @@ class Wait:
 
     def _peek(self) -> Steps[Decision]:
         decision: Decision = yield Decide(Terms(False, FOREVER, self._block_ns(self.queue.now())))
+        self.waiter.answer = None
         return decision
 
     def _block_ns(self, now: int) -> int:
@@ -237,9 +239,10 @@ class Wait:
         return all(cost <= policy.limit for policy, cost in zip(call.backend.policies, call.costs, strict=True))
 
     def _index_of(self, decision: Decision) -> int:
-        with suppress(ValueError):  # An update has replaced the policy since.
+        try:
             return self.waiter.call.backend.policies.index(decision.policy)
-        return 0
+        except ValueError:  # An update has replaced the policy since.
+            return 0
 
     def _holder(self, refusal: Decision) -> LineName:
         """A pause is on the caller's own key, even if every policy is global."""

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 
-from fastlimit import FixedWindow, LeakyBucket, RateLimitExceeded, TokenBucket
+from fastlimit import Concurrency, FixedWindow, LeakyBucket, RateLimitExceeded, TokenBucket
 from tests.crowd import Crowd
 from tests.helpers import each_kind
 
@@ -212,6 +212,92 @@ def test_keys_take_turns_at_a_is_global_budget(make, crowd):
     crowd.run(until=11)
     assert [call.ended for call in calls] == [0, 10, 1, 2, 3]
     assert not limiter._queue.lines
+
+
+def ann(org="acme"):
+    return {"user": "ann", "org": org}
+
+
+def test_a_user_who_waits_does_not_hold_up_their_organisation(make, crowd):
+    limiter = make("1/10s per user; 3/minute per org")
+    calls = [crowd.acquire(limiter, {"user": user, "org": "acme"}) for user in ("ann", "ann", "bob")]
+    crowd.run(until=10, step=5)
+    assert [call.ended for call in calls] == [0, 10, 0]
+
+
+def test_users_keep_their_order_at_their_organisation(make, crowd):
+    limiter = make(TokenBucket("9/s per user"), TokenBucket("1/s per org", burst=3))
+    limiter.allow(ann(), 3)
+    keys = [({"user": "bob", "org": "acme"}, 3), (ann(), 1), ({"user": "bob", "org": "other"}, 1)]
+    calls = [crowd.acquire(limiter, key, cost) for key, cost in keys]
+    crowd.run(until=4)
+    assert [call.ended for call in calls] == [3, 4, 0]
+
+
+def test_a_waiter_that_moves_to_another_policy_stops_holding_up_the_first(make, crowd):
+    limiter = make("1/s per user; 2/minute per org")
+    calls = [crowd.acquire(limiter, ann()) for _ in range(3)]
+    limiter.allow({"user": "bob", "org": "acme"})
+    crowd.run(until=2)
+    calls.append(crowd.acquire(limiter, ann("other"), timeout=0))
+    crowd.run(until=61)
+    assert [call.ended for call in calls] == [0, 60, 61, 2]
+    assert calls[3].result.allowed
+
+
+def test_a_large_cost_is_not_starved_between_two_policies(make, tasks):
+    limiter = make(TokenBucket("1/s per user", burst=3), TokenBucket("1/s per org", burst=3))
+    limiter.allow(ann(), 3)
+    large = tasks.acquire(limiter, ann(), 3)
+    for second in range(1, 20):
+        tasks.acquire(limiter, ann(f"org {second}"))
+        tasks.acquire(limiter, {"user": second, "org": "acme"})
+        tasks.run(until=second)
+    assert large.ended is not None
+
+
+def test_a_call_does_not_queue_for_a_key_that_it_does_not_charge(make, crowd):
+    limiter = make("5/s per user; 1/minute per org")
+    calls = [crowd.acquire(limiter, ann(), cost) for cost in (1, 1, (1, 0))]
+    assert [call.ended for call in calls] == [0, None, 0]
+
+
+def test_views_share_a_line_and_keep_their_numbers(make, crowd):
+    limiter = emptied(make("2/minute"))
+    views = [limiter, limiter.using("0/minute"), limiter.using("9/minute")]
+    calls = [crowd.acquire(view) for view in views]
+    crowd.run(until=60, step=30)
+    assert [call.ended for call in calls] == [60, 0, 60]
+    assert (calls[1].result.retry_after, calls[2].result.limit) == (math.inf, 9)
+
+
+def test_a_release_wakes_waiters_in_order(make, crowd):
+    limiter = make(Concurrency(2, timeout=600))
+    held = [limiter.hit(), limiter.hit()]
+    calls = [crowd.acquire(limiter) for _ in range(3)]
+    for second, decision in enumerate(held, 1):
+        crowd.run(until=second)
+        limiter.release(decision)
+        crowd.come_to_rest()
+    assert [call.ended for call in calls] == [1, 2, None]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_wait_for_a_place_lasts_until_its_timeout_or_the_holders(make, crowd, count):
+    limiter = make(Concurrency(count, timeout=5))
+    assert limiter.hit(cost=(count,))
+    calls = [crowd.acquire(limiter, timeout=timeout) for timeout in (0.5, None, 0, 0.5, 3)]
+    crowd.run(until=6, step=0.5)
+    assert [call.ended for call in calls] == [0.5, 5, 0, 0.5, 3]
+    assert calls[1].result.allowed
+    assert all(0 < call.result.retry_after <= 1 for call in calls[2:])
+
+
+def test_a_cancellation_during_a_leaky_delay_gives_back_the_place(make, tasks):
+    limiter = make(LeakyBucket("1/s", capacity=5), Concurrency(2, timeout=600), "9/hour")
+    tasks.acquire(limiter)
+    tasks.cancel(tasks.acquire(limiter))
+    assert [usage.remaining for usage in limiter.usage()] == [3, 1, 8]
 
 
 def test_the_awaitable_verbs(make):
