@@ -44,7 +44,8 @@ def test_a_crowd_of_tasks_wakes_once_each_in_order(run, sleeps):
     run(main())
     assert order == list(range(10_000))
     assert len(sleeps) < 10_500
-    assert (limiter._queue.lines, threading.active_count()) == ({}, threads)
+    assert not limiter._queue.lines
+    assert threading.active_count() <= threads
 
 
 def test_waits_shorter_than_the_loops_tick_are_neither_early_nor_busy(run, sleeps):

@@ -9,8 +9,9 @@ from fastlimit._checks import Seconds, nanoseconds
 from fastlimit._core import FOREVER, Call, Decision, LimiterBase, LockTimeout
 from fastlimit.arguments import Cost, Key
 from fastlimit.errors import RateLimitExceeded, StoreError
+from fastlimit.waiting.claims import Claim
 from fastlimit.waiting.sleepers import Sleep, TaskSleeper, ThreadSleeper
-from fastlimit.waiting.steps import Claim, Decide, Result, Steps, Undo, Wait
+from fastlimit.waiting.steps import Decide, Result, Steps, Undo, Wait
 
 
 def timeout_ns(timeout: Seconds | None) -> int:
@@ -87,9 +88,9 @@ def _run(limiter: LimiterBase, wait: Wait, steps: Steps[Result]) -> Result:
                 case Sleep():
                     assert isinstance(sleeper, ThreadSleeper)
                     sleeper.sleep(step.seconds)
-                case Claim((name, key), duration_ns):
+                case Claim((name, key), rank, duration_ns):
                     with suppress(StoreError):  # A claim only makes waiting fairer, and lapses by itself.
-                        call.backend.claim(name, key, wait.waiter.rank, duration_ns)
+                        call.backend.claim(name, key, rank, duration_ns)
                 case Undo(decision):
                     with _logging_failure():
                         calls.settle(call.backend, decision, 0)
@@ -112,9 +113,9 @@ async def _run_async(limiter: LimiterBase, wait: Wait, steps: Steps[Result]) -> 
                 case Sleep():
                     assert isinstance(sleeper, TaskSleeper)
                     await sleeper.sleep(step.seconds)
-                case Claim((name, key), duration_ns):
+                case Claim((name, key), rank, duration_ns):
                     with suppress(StoreError):
-                        await call.backend.claim_async(name, key, wait.waiter.rank, duration_ns)
+                        await call.backend.claim_async(name, key, rank, duration_ns)
                 case Undo(decision):
                     try:
                         with _logging_failure():

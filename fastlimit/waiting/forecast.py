@@ -54,3 +54,12 @@ class Forecast:
     def _at_the_rate(self, amount: int) -> int:
         decision, rate = self.decision, self.decision.policy.rate
         return decision._reset_ns + (amount - decision.limit) * rate.period_ns // max(rate.count, 1)
+
+
+def lacks_places(decision: Decision) -> bool:
+    return decision.policy._algorithm is Algorithm.PLACES and decision.reason != "paused"
+
+
+def least_wait(decision: Decision) -> int:
+    """A place may be released at any time."""
+    return 0 if lacks_places(decision) else decision._wait_ns

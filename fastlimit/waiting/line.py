@@ -15,6 +15,8 @@ from fastlimit.waiting.sleepers import Sleeper
 LineName = tuple[Name, bytes | None]  # as a backend's `claim` and `topic` take it
 GLOBAL: LineName = None, None  # the constant key of the per_key=False policies
 
+_MOST_MOVES = 3
+
 _rank = attrgetter("rank")
 
 
@@ -38,6 +40,7 @@ class Waiter:
         "grant",
         "has_left",
         "held_by",
+        "home",
         "is_called",
         "lines",
         "marks",
@@ -54,6 +57,7 @@ class Waiter:
         self.names = tuple({line_name(call, policy): None for policy in compress(call.backend.policies, call.costs)})
         self.lines: list[Line] = []  # that it stands in
         self.marks: dict[Line, Mark] = {}  # at its last ask, for each line that concerned it
+        self.home: Line | None = None  # the one of them that holds it up
         self.held_by: Line | None = None  # where it was last refused
         self.due = 0  # when that refusal ends
         self.moves = 0  # how often the line that refused it has changed
@@ -63,6 +67,11 @@ class Waiter:
         self.surplus: Decision | None = None  # a grant that came out of turn, and must be undone
         self.is_called = False  # It has been woken, and has not looked yet.
         self.has_left = False
+
+    @property
+    def keeps_all_places(self) -> bool:
+        """A waiter that has gone back and forth between lines would otherwise starve."""
+        return self.moves >= _MOST_MOVES
 
     def call_forward(self) -> None:
         self.sleeper.wake()

@@ -26,8 +26,6 @@ from fastlimit.waiting.line import GLOBAL, Line, LineName, Waiter
 from fastlimit.waiting.spacing import Spacing
 from fastlimit.waiting.watcher import Watcher
 
-# A waiter that has gone back and forth between lines so often keeps its place in all, or it could starve.
-_MOST_MOVES = 3
 _LONGEST_MARGIN_NS = SECOND // 400
 
 _queues: WeakSet["WaitQueue"] = WeakSet()
@@ -138,7 +136,7 @@ class WaitQueue(WaitQueueBase):
     def leave(self, waiter: Waiter, *, was_interrupted: bool = False) -> None:
         """An interrupt may have cut any change short, so then all the lines that concern the waiter are mended."""
         with self.lock:
-            waiter.marks, waiter.held_by = {}, None
+            waiter.marks, waiter.home, waiter.held_by = {}, None, None
             if not (waiter.lines or was_interrupted):
                 return
             lines = self._lines_for(waiter) if was_interrupted else []
@@ -207,9 +205,10 @@ class WaitQueue(WaitQueueBase):
         """It keeps a place elsewhere only if all who are behind it there would have to follow it here."""
         if (line := self.lines.get(name)) is None:
             line = self._open(name, waiter)
+        waiter.home = line
         if line not in waiter.lines:
             self._join(waiter, line, line.waiting)
-        if len(waiter.lines) > 1 and name != GLOBAL and waiter.moves < _MOST_MOVES:
+        if len(waiter.lines) > 1 and name != GLOBAL and not waiter.keeps_all_places:
             left = [each for each in waiter.lines if each is not line and (each.name == GLOBAL or not each.keys)]
             self._advance(self._step_out(waiter, left))
         return line
@@ -217,9 +216,12 @@ class WaitQueue(WaitQueueBase):
     def _share(self, line: Line) -> None:
         """A caller with other keys has come, whom those that are held up elsewhere must no longer delay."""
         line.keys = None
-        for waiter in [each for each in line.waiting if len(each.lines) > 1 and each.moves < _MOST_MOVES]:
-            if waiter.lines[-1] is not line and waiter.lines[-1].name != GLOBAL:
-                self._advance(self._step_out(waiter, [line]))
+        other = None
+        for waiter in line.waiting[:]:
+            if other is None and waiter.home is not line and waiter.home in waiter.lines:
+                other = waiter.home
+            if other and other.name != GLOBAL and other.name in waiter.names and not waiter.keeps_all_places:
+                self._stand(waiter, other.name)
 
     def _open(self, name: LineName, waiter: Waiter) -> Line:
         self.crowded = True

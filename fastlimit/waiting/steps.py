@@ -7,7 +7,8 @@ from fastlimit._checks import SECOND
 from fastlimit._core import FOREVER, Call, Decision, Terms, make_decision, now_ns
 from fastlimit.errors import RateLimitExceeded
 from fastlimit.policies import Algorithm
-from fastlimit.waiting.forecast import Forecast
+from fastlimit.waiting.claims import Claim, Claimant
+from fastlimit.waiting.forecast import Forecast, lacks_places, least_wait
 from fastlimit.waiting.line import Line, LineName, Waiter, line_name
 from fastlimit.waiting.queue import Hold, WaitQueue
 from fastlimit.waiting.sleepers import Sleep, Sleeper
@@ -17,10 +18,6 @@ from fastlimit.waiting.spacing import LATE_NS
 # those permits may be its own.
 _GRACE_NS = SECOND // 10
 _GRACE_STEP = 0.001
-# A claim idles the key until its owner comes, so only a waiter that other processes delay this long makes one.
-_CLAIM_AFTER_NS = SECOND // 5
-_CLAIM_LEAD_NS = SECOND // 10
-_CLAIM_SLACK_NS = SECOND // 100  # by which a claim outlasts its owner's wait; more for one that has come late before
 
 
 class Decide(NamedTuple):
@@ -33,45 +30,28 @@ class Undo(NamedTuple):
     decision: Decision
 
 
-class Claim(NamedTuple):
-    line: LineName
-    duration_ns: int  # 0 withdraws it
-
-
 Step = Decide | Undo | Claim | Sleep
 Result = TypeVar("Result")
 Steps = Generator[Step, Any, Result]
 
 
 class Wait:
-    __slots__ = (
-        "claimed",
-        "claimed_until",
-        "claims",
-        "claims_from",
-        "deadline",
-        "first_refused_at",
-        "grace_ends",
-        "known",
-        "queue",
-        "waiter",
-    )
+    __slots__ = ("claimant", "deadline", "grace_ends", "known", "queue", "waiter")
 
     def __init__(self, queue: WaitQueue, call: Call, sleeper: Sleeper, timeout_ns: int) -> None:
         self.queue, self.waiter = queue, Waiter(call, sleeper, queue.new_rank())
         self.deadline = min(queue.now() + timeout_ns, FOREVER)
         self.grace_ends = None if timeout_ns else 0
         self.known: Decision | None = None  # its last refusal, or a peek
-        self.first_refused_at = self.claims_from = FOREVER
-        self.claims = self.claimed_until = 0
-        self.claimed: tuple[Line, ...] = ()
+        self.claimant: Claimant | None = None
 
     def steps(self) -> Steps[Decision]:
         waiter = self.waiter
         while True:
             grant = yield from self._obtain()
-            if self.claimed:
-                yield from self._withdraw()
+            if self.claimant:
+                yield from self.claimant.withdraw()
+                self.claimant = None
             if not (self.queue.is_leaky and waiter.names) or (yield from self._sit_out(grant)):
                 return grant
             # A pause has covered its turn in the leaky bucket's schedule, so it needs another.
@@ -84,7 +64,8 @@ class Wait:
         self.queue.leave(waiter, was_interrupted=was_interrupted)
         for hit in filter(None, (waiter.answer, waiter.grant, waiter.surplus)):
             yield Undo(hit)
-        yield from self._withdraw()
+        if self.claimant:
+            yield from self.claimant.withdraw()
 
     def refusal(self, error: Exception) -> Decision:
         """Any other error is from a timeout that passed in waiting for a table's lock."""
@@ -119,23 +100,32 @@ class Wait:
         forecast = Forecast(decision, index, waiter.call.costs[index], asked_at)
         if decision:
             queue.granted(waiter, forecast)
-            return
-        self.known = decision
-        due, must_claim = self._due(forecast), False
-        if queue.backend.spans_processes and decision.reason == "policy":
-            due, must_claim = self._plan_claim(forecast, due)
-        queue.refused(waiter, forecast, self._holder(decision), min(due + queue.margin, self.deadline))
-        if must_claim:
-            yield from self._claim(decision._wait_ns)
+        else:
+            yield from self._line_up(forecast)
+
+    def _line_up(self, forecast: Forecast) -> Steps[None]:
+        queue, waiter, decision = self.queue, self.waiter, forecast.decision
+        self.known, due, name, must_claim = decision, self._due(forecast), self._holder(decision), False
+        stale = None
+        if queue.backend.spans_processes:
+            has_moved = waiter.held_by and waiter.held_by.name != name and not waiter.keeps_all_places
+            if has_moved or not self.claimant:
+                stale, self.claimant = self.claimant, Claimant(queue, waiter, forecast)
+            due, must_claim = self.claimant.plan(forecast, due)
+        queue.refused(waiter, forecast, name, min(due + queue.margin, self.deadline))
+        if stale:
+            yield from stale.withdraw()
+        if self.claimant and must_claim:
+            yield from self.claimant.claim(decision._wait_ns)
 
     def _due(self, refusal: Forecast) -> int:
         """When to ask again. Raises if that is too late."""
         decision, asked_at = refusal.decision, refusal.asked_at
         wait = decision._wait_ns
-        if wait == FOREVER or asked_at >= self.deadline or asked_at + _least_wait(decision) > self.deadline:
+        if wait == FOREVER or asked_at >= self.deadline or asked_at + least_wait(decision) > self.deadline:
             raise RateLimitExceeded(decision)
         # A release wakes it, so if it needs every place there is nothing to ask about until the last one lapses.
-        needs_all = _lacks_places(decision) and refusal.cost == decision.limit and not decision.remaining
+        needs_all = lacks_places(decision) and refusal.cost == decision.limit and not decision.remaining
         return asked_at + (max(wait, decision._reset_ns) if needs_all and not self.queue.watcher.is_blind else wait)
 
     def _rest(self, hold: Hold) -> Steps[None]:
@@ -145,7 +135,7 @@ class Wait:
             if self.known._wait_ns == FOREVER:
                 raise RateLimitExceeded(self.known)
             if self.deadline < FOREVER:
-                self._check_line(hold.behind, _least_wait(self.known))
+                self._check_line(hold.behind, least_wait(self.known))
             return
         now = queue.now()
         if hold.behind and self.deadline < FOREVER:
@@ -164,7 +154,7 @@ class Wait:
             if waiter.grant or head is None or head is waiter:
                 return
             earliest, likely = line.served_at(waiter)
-            is_for_places = line.forecast and _lacks_places(line.forecast.decision)
+            is_for_places = line.forecast and lacks_places(line.forecast.decision)
             head_due = head.rests_until() - queue.margin if now >= self.deadline or not is_for_places else 0
         due = max(earliest, head_due, now + own_wait if own_wait else 0)
         if due > self.deadline or (self.grace_ends is not None and now_ns() >= self.grace_ends):
@@ -189,42 +179,6 @@ class Wait:
                 name = line_name(call, policy)
                 gaps[name] = max(gaps.get(name, 0), cost * policy.rate.period_ns // max(policy.rate.count, 1))
         return gaps
-
-    def _plan_claim(self, refusal: Forecast, due: int) -> tuple[int, bool]:
-        """When to ask again, and whether to claim the key until then.
-
-        A waiter claims once it has lost a race. A cost above 1 is sure to lose to smaller ones, so it claims just
-        before its first race instead.
-        """
-        decision, asked_at = refusal.decision, refusal.asked_at
-        fits_at = asked_at + _least_wait(decision)
-        self.first_refused_at = min(self.first_refused_at, asked_at)
-        is_long = fits_at - self.first_refused_at >= _CLAIM_AFTER_NS
-        if is_long and asked_at >= self.claims_from:
-            return asked_at + decision._wait_ns, True
-        if is_long and refusal.cost > 1 and not _lacks_places(decision):
-            fits_at -= _CLAIM_LEAD_NS
-        self.claims_from = min(self.claims_from, fits_at)
-        return max(self.claims_from, asked_at) if is_long and not _lacks_places(decision) else due, False
-
-    def _claim(self, wait_ns: int) -> Steps[None]:
-        queue, waiter = self.queue, self.waiter
-        self.claims += 1
-        slack = min(_CLAIM_SLACK_NS * self.claims, SECOND) + queue.round_trip
-        with queue.lock:
-            lines = [line for line in waiter.lines if line.name in waiter.names and line.head is waiter]
-        for line in lines:
-            self.claimed, line.claim = (*(each for each in self.claimed if each.name != line.name), line), waiter.rank
-            self.claimed_until = max(self.claimed_until, queue.now() + wait_ns + slack + queue.round_trip)
-            yield Claim(line.name, wait_ns + slack)
-
-    def _withdraw(self) -> Steps[None]:
-        for line in self.claimed:
-            if self.queue.now() < self.claimed_until:
-                yield Claim(line.name, 0)
-            if line.claim == self.waiter.rank:
-                line.claim = FOREVER
-        self.claimed = ()
 
     def _peek(self) -> Steps[Decision]:
         decision: Decision = yield Decide(Terms(False, FOREVER, self._block_ns(self.queue.now())))
@@ -260,12 +214,3 @@ class Wait:
             reason = "policy" if known is None else known.reason
             known = make_decision(policy, policy.limit, 0, wait_ns, wait_ns, 0, None, reason)
         return RateLimitExceeded(known)
-
-
-def _lacks_places(decision: Decision) -> bool:
-    return decision.policy._algorithm is Algorithm.PLACES and decision.reason != "paused"
-
-
-def _least_wait(decision: Decision) -> int:
-    """A place may be released at any time."""
-    return 0 if _lacks_places(decision) else decision._wait_ns

@@ -245,6 +245,17 @@ def test_a_waiter_that_moves_to_another_policy_stops_holding_up_the_first(make, 
     assert calls[3].result.allowed
 
 
+def test_nor_does_one_that_moves_back(make, crowd):
+    limiter = make("1/10s per user; 1/s per org")
+    limiter.allow({"user": "bob", "org": "acme"})
+    first = crowd.acquire(limiter, ann())
+    limiter.allow(ann("other"))
+    crowd.run(until=2)
+    assert crowd.acquire(limiter, {"user": "cat", "org": "acme"}, timeout=0).result.allowed
+    crowd.run(until=10)
+    assert first.ended == 10
+
+
 def test_a_large_cost_is_not_starved_between_two_policies(make, tasks):
     limiter = make(TokenBucket("1/s per user", burst=3), TokenBucket("1/s per org", burst=3))
     limiter.allow(ann(), 3)

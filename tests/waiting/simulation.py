@@ -47,8 +47,10 @@ class Link(Backend):
 
     async def settle_async(self, decision, costs):
         self.store.calls["settle"] += 1
-        await self.travel(0)
-        self.inner.settle(decision, costs)
+        try:
+            await self.travel(0)
+        finally:  # As on Redis, it goes through even if its caller leaves.
+            self.inner.settle(decision, costs)
         await self.travel(1)
 
     async def travel(self, way):

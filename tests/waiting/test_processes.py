@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -145,7 +146,7 @@ def test_a_large_cost_is_served_within_two_periods(new, clock, policy):
         call = crowd.acquire(large, cost=30)
         for _ in range(40):
             clock.advance(0.05)
-            with pytest.raises(RateLimitExceeded):
+            with suppress(RateLimitExceeded):
                 while True:
                     small.acquire(timeout=0)
             crowd.come_to_rest()
