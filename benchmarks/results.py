@@ -38,7 +38,8 @@ class Result:
             goal = self.target and f"{self.target:g}x" + ("" if self.ratio >= self.target else ", **missed**")
         else:
             against = " | "
-            goal = self.target and self.figure(self.target) + ("" if self.ours <= self.target else ", **missed**")
+            missed = ", **missed**" if self.target is not None and self.ours > self.target else ""
+            goal = None if self.target is None else self.figure(self.target) + missed
         return f"| {self.work} | {self.figure(self.ours)} | {against} | {goal or ''} |"
 
 

@@ -19,6 +19,7 @@ LOOSE = ["1000/second", "100000/day"]
 
 
 def quota(remaining, reset=60):
+    """With no limit given, the last five go one at a time. So 15 and then 1 of 20 go before any is answered."""
     return ("X-RateLimit-Remaining", str(remaining)), ("X-RateLimit-Reset", str(reset))
 
 
@@ -63,7 +64,33 @@ async def test_requests_in_flight_elsewhere_count_against_what_remains(rate, sha
     await server.answer(0, quota(20))
     clock.advance(1)
     await server.send(ours, 30)
-    assert await server.receives(1 + 20)
+    assert await server.receives(1 + 15 + 1)
+
+
+async def test_a_process_that_comes_late_to_a_window_sends_one_request_to_ask(shared_store, clock):
+    server = Scripted()
+    early, late = (server.client(Limiter(LOOSE[1], name="api", store=shared_store(), clock=clock)) for _ in range(2))
+    await server.send(early, 1)
+    await server.answer(0, quota(20))
+    await server.send(early, 10)
+    await server.send(late, 30)
+    assert await server.receives(1 + 10 + 1)
+    await server.answer(11, quota(9))
+    assert await server.receives(1 + 15 + 1)
+
+
+async def test_a_window_allows_for_requests_that_many_later_ones_overtook(clock):
+    server = Scripted()
+    client = server.client(Limiter("100000/day", clock=clock))
+    await server.send(client, 1)
+    await server.answer(0, quota(40))
+    await server.send(client, 10)  # These are slow to arrive.
+    for number in range(20):
+        clock.advance(0.001)
+        await server.send(client, 1)
+        await server.answer(11 + number, quota(39 - number))
+    await server.send(client, 30)
+    assert await server.receives(1 + 35 + 1)
 
 
 async def test_a_reply_that_was_overtaken_loosens_nothing(clock):
@@ -73,7 +100,7 @@ async def test_a_reply_that_was_overtaken_loosens_nothing(clock):
     await server.answer(1, quota(10))
     await server.answer(0, quota(500))
     await server.send(client, 30)
-    assert await server.receives(2 + 10)
+    assert await server.receives(2 + 5 + 1)
 
 
 async def test_after_a_reset_one_request_goes_ahead_to_ask(clock):
@@ -85,7 +112,7 @@ async def test_after_a_reset_one_request_goes_ahead_to_ask(clock):
     clock.advance(60)
     assert await server.receives(2)
     await server.answer(1, quota(19))
-    assert await server.receives(1 + 20)
+    assert await server.receives(2 + 14 + 1)
 
 
 async def test_requests_that_the_server_did_not_count_hold_nobody_for_long(clock):
@@ -94,6 +121,8 @@ async def test_requests_that_the_server_did_not_count_hold_nobody_for_long(clock
     await server.send(client, 1)
     await server.answer(0, quota(10, reset=3000))
     await server.send(client, 11)
+    for number in range(6, 11):
+        await server.answer(number, {})
     assert await server.receives(11)
     clock.advance(10)
     assert await server.receives(12)
@@ -146,7 +175,7 @@ async def test_limiters_from_using_share_what_was_sent_and_learnt(clock):
     await server.send(ours, 1)
     await server.answer(0, quota(20))
     await server.send(theirs, 30)
-    assert await server.receives(1 + 20)
+    assert await server.receives(1 + 15 + 1)
 
 
 async def test_a_timeout_behind_the_request_that_went_ahead_names_the_limiters_policy(clock):
@@ -169,7 +198,7 @@ async def test_the_count_of_what_was_sent_may_start_again(clock):
     await server.answer(19, quota(10))
     clock.advance(20)
     await server.send(client, 30)
-    assert await server.receives(20 + 10)
+    assert await server.receives(20 + 5 + 1)
 
 
 async def test_a_request_that_the_quota_holds_back_consumes_nothing(connect, echo, clock):

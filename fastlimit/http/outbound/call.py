@@ -12,7 +12,6 @@ from typing import TypeVar
 
 from fastlimit._checks import SECOND, Seconds
 from fastlimit._core import FOREVER, Decision, check_costs, check_keys, make_decision
-from fastlimit.aio import AsyncLimiter
 from fastlimit.arguments import Cost, Key, OneKey
 from fastlimit.errors import RateLimitExceeded, StoreError
 from fastlimit.http.outbound.follower import Follower
@@ -153,9 +152,7 @@ class Call:
             if route.pool.is_jammed(self._line):
                 await self._enter_turnstile()
             while True:
-                pause_ends = follower.pause_ends if follower else 0
-                self._permit = await self._verbs(self._limiter).acquire(self._key, self._cost, self._time_left())
-                wait = await follower.count(pause_ends) if follower else None
+                wait = await self._acquire(self._time_left())
                 if self._turnstile and not wait:
                     self._is_probe = wait is not None  # Its reply says what the others may do, so they wait for that.
                     return
@@ -168,6 +165,12 @@ class Call:
         except BaseException:
             await self._give_back()
             raise
+
+    async def _acquire(self, timeout: float | None) -> float | None:
+        """Take a permit, and answer as `Forecast.wait`."""
+        pause_ends = self._follower.pause_ends if self._follower else 0
+        self._permit = await self._verbs(self._limiter).acquire(self._key, self._cost, timeout)
+        return await self._follower.count(pause_ends) if self._follower else None
 
     async def _transmit(self, transmit: Callable[[], Awaitable[Response]]) -> Response:
         pool = self._route.pool
@@ -189,23 +192,29 @@ class Call:
                 raise _GiveWay
             await limiter.pause(_part(self._key, name), seconds=spacing)
             return
-        await self._refund()
+        await self._give_back()
         time_left = self._time_left()
         timeout = _LONGEST_IDLE if time_left is None else min(time_left, _LONGEST_IDLE)
         try:
-            self._permit = await limiter.acquire(self._key, self._cost, timeout)
+            wait = await self._acquire(timeout)
         except RateLimitExceeded:
             raise _GiveWay from None
+        if wait or (wait == 0 and not self._is_probe):
+            raise _GiveWay
 
     async def _give_back(self) -> None:
-        await self._refund()
-        if self._follower:
-            await self._surely(self._follower.uncount())
-
-    async def _refund(self) -> None:
         permit, self._permit = self._permit, None
         if permit:
-            await self._surely(_undo(self._verbs(self._limiter), permit))
+            await self._surely(self._undo(permit))
+
+    async def _undo(self, permit: Decision) -> None:
+        limiter = self._verbs(self._limiter)
+        try:
+            await limiter.settle(permit, 0)
+        finally:
+            await limiter.release(permit)
+        if self._follower:
+            await self._follower.uncount()
 
     async def _enter_turnstile(self) -> None:
         gates = self._verbs(self._route.gates)
@@ -256,10 +265,3 @@ async def _logging_failure(cleanup: Awaitable[None]) -> None:
         await cleanup
     except StoreError as error:
         _log.warning("What a request held could not be given back, and will lapse by itself: %s", error)
-
-
-async def _undo(limiter: AsyncLimiter, permit: Decision) -> None:
-    try:
-        await limiter.settle(permit, 0)
-    finally:
-        await limiter.release(permit)

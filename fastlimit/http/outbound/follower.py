@@ -40,7 +40,9 @@ class Follower:
         costs = {REQUESTS: 1} | {at: cost for at, cost in enumerate(self._costs) if cost > 1}
         reported = {unit: cost for unit, cost in costs.items() if forecast.units is None or unit in forecast.units}
         self._tickets = await self._ledger.take(self._verbs, self._id, reported, now)
-        return forecast.wait(self._tickets, now)
+        if forecast.units is None and await self._ledger.is_announced(self._verbs, self._id):
+            return 0
+        return forecast.wait(self._tickets)
 
     async def uncount(self) -> None:
         tickets, self._tickets = self._tickets, {}
@@ -59,6 +61,10 @@ class Follower:
         quotas = [(REQUESTS, quota) for quota in advice.quotas if not quota.of_tokens]
         matched = match_quotas(self._limiter.policies, advice.quotas, self._costs)
         quotas += [(index, quota) for index, quota in matched if quota.of_tokens]
+        window = max((quota.reset for _, quota in quotas if not quota.refill), default=0)
+        if window and now >= self._forecast.announced_until:
+            await self._ledger.announce(self._verbs, self._id, window)
+            self._forecast.announced_until = now + window
         self._forecast.learn(quotas, self._tickets, self._sent, now)
         await self._tighten(advice, now - self._sent)
 

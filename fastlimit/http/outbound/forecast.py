@@ -7,9 +7,10 @@ may go, whoever sends them and in whatever order the replies come.
 
 import logging
 import threading
-from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
+from math import inf
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -28,8 +29,10 @@ REQUESTS = -1  # the unit of a count of requests; that of a count of tokens is i
 KEYS_REMEMBERED = 10_000
 
 _COUNTER_PERIOD = 3600
-_REPLIES_HEEDED = 8  # Requests overtake each other, so any one reply can promise a little too much.
-_OVERTAKING = 2.0  # seconds by which a request may reach the server after later ones, as when its process stalls
+# A reply misses the requests that its own overtook, as when another process stalls. So a tighter reading outlives the
+# next one, but only by so many seconds, since it misses what the server has given back or never counted.
+_DOUBT = 1.5
+_READINGS_KEPT = 16  # of one quota
 _LONGEST_GUESS = 10.0  # seconds; see `_Reading.wait`
 
 
@@ -53,41 +56,38 @@ class Ticket(NamedTuple):
 Tickets = dict[int, Ticket]  # by unit
 
 
-@dataclass(slots=True)
 class _Reading:
-    unit: int
-    quota: Quota
-    ticket: Ticket
-    heard: float
-    expires: float = field(init=False)
-    spilled: float = field(init=False)  # the part of a bucket's refill that we cannot have
+    """One quota, as the reply to one request reported it."""
 
-    def __post_init__(self) -> None:
-        self.expires = self.heard + self.quota.reset
-        # The server counted at some time during the request, and other users have drawn on the bucket since.
-        self.spilled = min(self.quota.refill * (self.heard - self.ticket.time), self.quota.limit or 0) / 2
+    __slots__ = ("doubt_ends", "expires", "quota", "spilled", "ticket")
 
-    def is_replaced_by(self, other: "_Reading", now: float) -> bool:
-        """An old reading of a bucket would hide what the server has refunded of the estimates since."""
-        is_old = self.quota.refill and self.heard + _OVERTAKING < now
-        return bool(is_old) and other.unit == self.unit and other.ticket.time > self.ticket.time
+    def __init__(self, quota: Quota, ticket: Ticket, now: float) -> None:
+        self.quota, self.ticket, self.expires = quota, ticket, now + quota.reset
+        self.doubt_ends = now + _DOUBT
+        # The part of a bucket's refill that we cannot have. The server counted at some time during the request, and
+        # other users have drawn on the bucket since.
+        self.spilled = min(quota.refill * (now - ticket.time), quota.limit or 0) / 2
+
+    def left(self, ticket: Ticket) -> float:
+        """What the server should have when that request reaches it."""
+        refilled = self.quota.refill * (ticket.time - self.ticket.time) - self.spilled
+        return self.quota.remaining + refilled - ticket.sent_since(self.ticket)
 
     def wait(self, ticket: Ticket) -> float | None:
-        """None if the request fits. Otherwise the seconds until it might, which are 0 once the reading has expired."""
-        quota, now = self.quota, ticket.time
-        left = quota.remaining - ticket.sent_since(self.ticket)
+        """As `Forecast.wait`."""
+        quota, now, left = self.quota, ticket.time, self.left(ticket)
         if quota.refill and quota.limit:
-            left += quota.refill * (now - self.ticket.time) - self.spilled
             self.spilled += max(left - quota.limit, 0)
             # A bucket loses nothing by being kept above empty, and then has room for jitter and for other users.
             short = ticket.cost + quota.low_mark - min(max(left, 0), quota.limit)
             return None if short <= 1e-6 else max(min(short / quota.refill, self.expires - now), 0)
         if ticket.cost <= left:
-            return None
-        if quota.remaining >= quota.low_mark:
-            # The server may not have counted all that was sent. If it has, the replies on their way will say so.
-            self.expires = min(self.expires, now + _LONGEST_GUESS)
-        return max(self.expires - now, 0)
+            return None if ticket.cost + quota.low_mark <= left else 0  # The count may be out by a few.
+        if quota.remaining < quota.low_mark:
+            return max(self.expires - now, 0)
+        # The server may not have counted all that was sent. If it has, the replies on their way will say so.
+        self.expires = min(self.expires, now + _LONGEST_GUESS)
+        return max(min(self.expires - now, _DOUBT), 0)
 
 
 class Forecast:
@@ -95,33 +95,40 @@ class Forecast:
 
     def __init__(self) -> None:
         self.units: frozenset[int] | None = None  # that the server reports on; None until it has replied
-        self.paused_until = 0.0
-        self._replies: deque[list[_Reading]] = deque(maxlen=_REPLIES_HEEDED)
+        self.paused_until = self.announced_until = 0.0
+        self._readings: dict[tuple[int, int], list[_Reading]] = {}  # by place in a reply and unit, the latest last
         self._lock = threading.Lock()
 
-    def wait(self, tickets: Tickets, now: float) -> float | None:
-        """None if the request fits. 0 means that only a new reply can tell, so one request should go and ask."""
+    def wait(self, tickets: Tickets) -> float | None:
+        """None if the request fits, or the seconds until it might. At 0 it goes alone, and its reply will tell."""
+        waits = []
         with self._lock:
-            readings = [reading for reply in self._replies for reading in reply if reading.unit in tickets]
-            waits = [
-                reading.wait(tickets[reading.unit])
-                for reading in readings
-                if not any(reading.is_replaced_by(other, now) for other in readings)
-            ]
-        return max((wait for wait in waits if wait is not None), default=None)
+            for (_, unit), readings in self._readings.items():
+                for reading in readings if unit in tickets else ():
+                    counts_for = inf if reading is readings[-1] else reading.doubt_ends - tickets[unit].time
+                    if counts_for > 0 and (wait := reading.wait(tickets[unit])) is not None:
+                        waits.append(min(wait, counts_for))
+        return max(waits, default=None)
 
     def learn(self, quotas: list[tuple[int, Quota]], tickets: Tickets, sent: float, now: float) -> None:
         """From the reply to a request. Each quota comes with its unit."""
         with self._lock:
             self.units = (self.units or frozenset()) | {unit for unit, _ in quotas}
-            for reply in self._replies:
-                reply[:] = [reading for reading in reply if reading.expires > sent]
-            if reply := [_Reading(u, quota, tickets[u], now) for u, quota in quotas if u in tickets]:
-                self._replies.append(reply)
+            self._readings = {
+                which: current
+                for which, readings in self._readings.items()
+                if (current := [reading for reading in readings if reading.expires > sent])
+            }
+            for place, (unit, quota) in enumerate(quotas):
+                if ticket := tickets.get(unit):
+                    new, earlier = _Reading(quota, ticket, now), self._readings.get((place, unit), ())
+                    left = new.left(ticket)
+                    tighter = [old for old in earlier if now < old.doubt_ends and old.left(ticket) < left]
+                    self._readings[place, unit] = [*tighter[: _READINGS_KEPT - 1], new]
 
     def forget(self) -> None:
         with self._lock:
-            self._replies.clear()
+            self._readings.clear()
             self.paused_until = 0
 
 
@@ -137,18 +144,33 @@ class Ledger:
     async def take(self, verbs: Verbs, key: bytes, costs: dict[int, int], now: float) -> Tickets:
         """A request that cannot be counted goes without a ticket, and only the limiter holds it back."""
         tickets = {}
-        try:
+        with self._logging_failure():
             for unit, cost in costs.items():
                 decision = await verbs(self._counter).hit((key, unit), cost)
                 if decision and decision.reason == "policy":
                     tickets[unit] = Ticket(decision, cost, now)
-        except StoreError as error:
-            _log.warning("%s could not count a request: %s", self._counter, error)
         return tickets
 
     async def give_back(self, verbs: Verbs, tickets: Tickets) -> None:
         for ticket in tickets.values():
             await verbs(self._counter).settle(ticket.decision, 0)
+
+    async def announce(self, verbs: Verbs, key: bytes, seconds: float) -> None:
+        """Tell processes that have had no reply that, for so long, others may take all that a window has left."""
+        with self._logging_failure():
+            await verbs(self._counter).pause((key, "announced"), seconds=seconds)
+
+    async def is_announced(self, verbs: Verbs, key: bytes) -> bool:
+        with self._logging_failure():
+            return (await verbs(self._counter).peek((key, "announced"))).reason == "paused"
+        return False
+
+    @contextmanager
+    def _logging_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            _log.warning("%s could not count a request: %s", self._counter, error)
 
 
 _ledgers: WeakKeyDictionary[Backend, Ledger] = WeakKeyDictionary()
