@@ -63,7 +63,8 @@ class _Reading:
 
     def __init__(self, quota: Quota, ticket: Ticket, now: float) -> None:
         self.quota, self.ticket, self.expires = quota, ticket, now + quota.reset
-        self.doubt_ends = now + _DOUBT
+        is_ending = not quota.refill and quota.remaining < quota.low_mark  # Little is lost by trusting it to the end.
+        self.doubt_ends = self.expires if is_ending else now + _DOUBT
         # The part of a bucket's refill that we cannot have. The server counted at some time during the request, and
         # other users have drawn on the bucket since.
         self.spilled = min(quota.refill * (now - ticket.time), quota.limit or 0) / 2
