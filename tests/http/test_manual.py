@@ -1,14 +1,19 @@
 """The manual's set-ups do what it says, for a user who copies them."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from types import SimpleNamespace
 
 import httpx
 import pytest
 from fastapi import APIRouter
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
 from prometheus_client.parser import text_string_to_metric_families
 
+from fastlimit import Limiter
 from tests.http.servers import serving
 from tests.http.sites import ORIGIN, OTHER, PREFLIGHT, call_asgi, call_wsgi, statuses
 from tests.http.test_end_to_end import at_once
@@ -19,6 +24,11 @@ def run(blocks):
     names = {"__name__": __name__}
     exec("\n".join(blocks).replace("shared://myapp", "memory://"), names)
     return SimpleNamespace(**names)
+
+
+def recipe(word):
+    [block] = [block for block in python_blocks(ROOT / "docs/recipes.md") if word in block]
+    return block
 
 
 @pytest.fixture
@@ -79,9 +89,10 @@ def test_the_default_limit_counts_each_route_apart():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs gunicorn and SharedStore")
 def test_prometheus_counts_the_refusals_of_all_workers(tmp_path):
-    [recipe] = [block for block in python_blocks(ROOT / "docs/recipes.md") if "prometheus_client" in block]
     slowed = "import time; trial.before_request(lambda: time.sleep(0.01))"  # so that every worker takes some
-    code = f"{recipe}\n{slowed}\ndef site(): return trial".replace("shared://myapp", f"shared://{tmp_path}/limits")
+    code = f"{recipe('prometheus_client')}\n{slowed}\ndef site(): return trial".replace(
+        "shared://myapp", f"shared://{tmp_path}/limits"
+    )
     (tmp_path / "myapp.py").write_text(code, encoding="utf-8")
     (counters := tmp_path / "counters").mkdir()
     serve = partial(serving, "gunicorn", PYTHONPATH=str(tmp_path), PROMETHEUS_MULTIPROC_DIR=str(counters))
@@ -90,4 +101,73 @@ def test_prometheus_counts_the_refusals_of_all_workers(tmp_path):
         while len(list(counters.glob("counter_*"))) < 3:
             sent += sum(response.is_success for response in at_once(f"{site}/export", 20))
         [family] = text_string_to_metric_families(httpx.get(metrics, trust_env=False, timeout=60).text)
-    assert [(sample.labels, sample.value) for sample in family.samples] == [({"limit": "exports"}, sent - 2)]
+    counts = {sample.labels.pop("outcome"): sample.value for sample in family.samples}
+    assert counts == {"admitted": 2, "refused": sent - 2}
+    assert [sample.labels for sample in family.samples] == [{"limit": "exports", "reason": "policy"}] * 2
+
+
+def test_opentelemetry_counts_hits_and_marks_the_span(monkeypatch):
+    reader = InMemoryMetricReader()
+    monkeypatch.setattr("opentelemetry.metrics.get_meter", MeterProvider([reader]).get_meter)
+    page = run([recipe("opentelemetry")])
+    with TracerProvider().get_tracer("test").start_as_current_span("request") as span:
+        page.uploads.allow_many(["ada"] * 3)
+    [metric] = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    assert {point.attributes["allowed"]: point.value for point in metric.data.data_points} == {True: 2, False: 1}
+    assert [(event.name, event.attributes["limit"]) for event in span.events] == [("rate_limit.refused", "uploads")]
+
+
+def test_the_most_refused_key_is_logged_through_a_flood_of_others(caplog):
+    page, sizes = run([recipe("most_refused")]), []
+    for number in range(20_000):
+        page.searches.hit("pest" if number % 100 == 99 else number, 3)
+        sizes.append(len(page.most_refused))
+    assert (max(sizes), len(caplog.records)) == (1000, 1)
+    page.reports.clear()
+    page.searches.hit("last", 3)
+    (_, key), count = caplog.records[1].args[0][0]
+    assert (key, 180 <= count <= 200) == ("'pest'", True)
+
+
+def login_recipe():
+    return recipe("/login").partition("\nassert ")[0]
+
+
+def test_each_login_ban_is_longer_and_runs_from_the_last_guess(clock, monkeypatch):
+    monkeypatch.setattr("fastlimit.Limiter", partial(Limiter, clock=clock))
+    page = run([login_recipe()])
+    for ban in (60, 3600, 86_400):
+        for _ in range(3):
+            clock.advance(10)
+            assert page.attempt("wrong") == 401
+        clock.advance(ban - 1)
+        assert page.attempt("right") == 429
+        clock.advance(1)
+        assert page.attempt("right") == 200
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs gunicorn and SharedStore")
+def test_parallel_guesses_cannot_beat_the_login_ban(tmp_path):
+    """No guess is judged until all the others have been sent and refused."""
+    judged = f"""
+import os, time
+def check_password_hash(hash, password):
+    while not os.path.exists("{tmp_path}/go"):
+        time.sleep(0.01)
+app.get("/")(lambda: time.sleep(0.01) or str(os.getpid()))
+def site(): return app
+"""
+    code = (login_recipe() + judged).replace("shared://myapp", f"shared://{tmp_path}/limits")
+    (tmp_path / "myapp.py").write_text(code, encoding="utf-8")
+    with serving("gunicorn", "myapp:site", "--preload", workers=6, PYTHONPATH=str(tmp_path)) as site:
+        while len({response.text for response in at_once(site, 32)}) < 6:
+            pass
+        guess = partial(httpx.post, f"{site}/login", data={"user": "ada", "password": "?"}, timeout=60, trust_env=False)
+        with ThreadPoolExecutor(24) as pool:
+            answers = as_completed([pool.submit(guess) for _ in range(24)], timeout=40)
+            try:
+                assert [next(answers).result().status_code for _ in range(21)] == [429] * 21
+            finally:
+                (tmp_path / "go").touch()
+            assert [answer.result().status_code for answer in answers] == [401] * 3
+        assert 0 < int(guess().headers["retry-after"]) <= 60
