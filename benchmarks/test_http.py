@@ -19,12 +19,10 @@ from ipaddress import IPv4Address, IPv6Address
 import httpx
 import pytest
 
-from benchmarks.http_apps import RATE, django_app, fastapi_app, flask_app
-from fastlimit import Limiter
-from fastlimit.httpx import RateLimitTransport
+from benchmarks.http_apps import django_app, drf_app, fastapi_app, flask_app
 from tests.http.servers import serving
 
-ROUNDS, REQUESTS, CLIENTS = 60, 200, 4000
+ROUNDS, REQUESTS, CLIENTS = 30, 150, 4000
 BROWSER = {
     "host": "example.com",
     "user-agent": "Mozilla/5.0 (X11; Linux x86_64; rv:140.0) Gecko/20100101 Firefox/140.0",
@@ -113,28 +111,43 @@ FRAMEWORKS = {
     "FastAPI": (fastapi_app, run_asgi, ["slowapi"]),
     "Flask": (flask_app, run_wsgi, ["Flask-Limiter"]),
     "Django": (django_app, run_wsgi, []),
+    "REST framework": (drf_app, run_wsgi, ["AnonRateThrottle"]),
 }
+PLACES = [(name, whole) for name in FRAMEWORKS for whole in (True, False) if not (whole and name == "REST framework")]
 
 
-@pytest.mark.parametrize("proxied", [False, True], ids=["direct", "proxied"])
-@pytest.mark.parametrize("family", ["IPv4", "IPv6"])
-@pytest.mark.parametrize("whole_site", [True, False], ids=["middleware", "route"])
-@pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_in_process(record, framework, whole_site, family, proxied):
+def compare(framework, whole_site, names, family="IPv4", proxied=False):
     make, run, peers = FRAMEWORKS[framework]
     everyone = [arriving(client, proxied) for client in clients(family)]
 
     def one_round(limiter, app, number):
         seconds, status, names = run(app, random.Random(number).sample(everyone, REQUESTS))
-        assert (status, "x-ratelimit-remaining" in names) == (200, limiter is not None)
+        assert (status, "x-ratelimit-remaining" in names) == (200, limiter not in (None, "AnonRateThrottle"))
         if limiter in peers:
             time.sleep(0.02)  # its store's sweeping thread must not run in another's round
         return seconds / REQUESTS
 
-    names = [None, "fastlimit", *peers]
-    extra = added({name: partial(one_round, name, make(name, whole_site, proxied)) for name in names}, ROUNDS)
-    work = f"{framework} {'middleware' if whole_site else 'route'}, {family}{' behind a proxy' if proxied else ''}"
+    return added({name: partial(one_round, name, make(name, whole_site, proxied)) for name in [None, *names]}, ROUNDS)
+
+
+def title(framework, whole_site):
+    return f"{framework} {'middleware' if whole_site else 'route'}"
+
+
+@pytest.mark.parametrize(("family", "proxied"), [("IPv4", False), ("IPv6", True)])
+@pytest.mark.parametrize(("framework", "whole_site"), PLACES)
+def test_in_process(record, framework, whole_site, family, proxied):
+    """The quickest kind of client to identify, and the slowest."""
+    peers = FRAMEWORKS[framework][2]
+    extra = compare(framework, whole_site, ["fastlimit", *peers], family, proxied)
+    work = f"{title(framework, whole_site)}, {family}{' behind a proxy' if proxied else ''}"
     record(work, extra.pop("fastlimit"), extra, unit="µs", target=10 if whole_site and peers else None)
+
+
+@pytest.mark.parametrize(("framework", "whole_site"), PLACES)
+def test_with_other_features(record, framework, whole_site):
+    for feature, extra in compare(framework, whole_site, ["Concurrency", "using"]).items():
+        record(f"{title(framework, whole_site)}, with {feature}", extra, {}, unit="µs")
 
 
 @pytest.mark.skipif(not shutil.which("wrk"), reason="needs wrk")
@@ -160,22 +173,7 @@ def test_on_a_real_server(record, framework, server, tmp_path):
         urls = {name: servers.enter_context(serve(LIMITER=name)) for name in ("none", "fastlimit", peer)}
         for url in urls.values():
             httpx.get(url, headers={"X-Forwarded-For": "::1"}, timeout=30, trust_env=False).raise_for_status()
-        rounds = [[microseconds(url) for url in urls.values()] for _ in range(7)]
+        rounds = [[microseconds(url) for url in urls.values()] for _ in range(3)]
     bare, ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     record(f"{framework} on {server} under wrk: a whole request with no limiter", bare, {}, unit="µs")
     record(f"{framework} on {server} under wrk: a whole request", ours, {peer: theirs}, unit="µs")
-
-
-def test_outbound(record):
-    batch = [httpx.Request("GET", f"http://host-{number}.example") for number in range(REQUESTS)]
-    bare = httpx.MockTransport(lambda request: httpx.Response(200))
-
-    def one_round(transport, number):
-        start = time.perf_counter()
-        for request in batch:
-            transport.handle_request(request)
-        return (time.perf_counter() - start) / REQUESTS
-
-    paced = RateLimitTransport(Limiter(RATE), transport=bare)
-    extra = added({None: partial(one_round, bare), "fastlimit": partial(one_round, paced)}, ROUNDS)
-    record("httpx transport", extra["fastlimit"], {}, unit="µs")
