@@ -50,6 +50,11 @@ cdef inline bint __fastcall is_own(uint64_t word) noexcept nogil:
     return form_of(word) >= CODED
 
 
+cdef inline bint __fastcall lacks_code(const Rule* rule) noexcept nogil:
+    """Its word does not tell its period, so each of its slots needs notes."""
+    return form_of(rule.word) == NOTED
+
+
 cdef inline uint64_t count_in(const Slot* slot) noexcept nogil:
     return slot.word % (1ULL << COUNT_BITS)
 
@@ -96,7 +101,7 @@ cdef inline State __fastcall freeze(Slot* slot) noexcept nogil:
 
 
 cdef inline void __fastcall thaw(const Rule* rule, Slot* slot, uint64_t generation) noexcept nogil:
-    if slot.word == rule.word and form_of(rule.word) != NOTED:
+    if slot.word == rule.word and not lacks_code(rule):
         store(&slot.cell.high, live_bits(rule, generation) << AMOUNT_BITS | unpack(slot.cell).amount)
 
 
@@ -115,7 +120,7 @@ cdef inline void start_notes(const Rule* rule, Slot* slot, char* region, uint64_
 
 cdef inline bint __fastcall needs_notes(const Rule* rule, const Slot* slot, char* region, uint64_t now) noexcept nogil:
     """Whether the slot must have them to be saved in the rule's rate."""
-    if unlikely(form_of(rule.word) == NOTED):
+    if unlikely(lacks_code(rule)):
         return True
     return is_foreign(rule, slot, region) and rule.algorithm == TOKEN_BUCKET and bucket.idle_at(unpack(slot.cell)) > now
 
@@ -126,7 +131,7 @@ cdef inline void save_bucket(const Rule* rule, Slot* slot, char* region, State s
     cdef double old_speed = notes.speed(count_in(slot), period_in(rule, slot, region))
     if noted and rule.algorithm == TOKEN_BUCKET and is_foreign(rule, slot, region):
         notes.note_change(noted, unpack(slot.cell), old_speed, notes.speed(rule.count, rule.period))
-    elif not noted and form_of(rule.word) == NOTED:
+    elif not noted and lacks_code(rule):
         start_notes(rule, slot, region, line_in(slot))
         noted = <Notes*>block_at(region, line_in(slot))
     cdef uint64_t word = with_line(rule.word, line_in(slot) if noted else 0)

@@ -15,7 +15,7 @@ from algorithms.rules cimport (
     block_bytes, frozen, unpack,
 )
 from base.arithmetic cimport NEVER, SECOND, saturating_sub
-from base.atomics cimport Pair, load_pair, store_pair, unlikely
+from base.atomics cimport Pair, load, load_pair, store_pair, unlikely
 from hashing cimport fingerprint
 
 
@@ -106,16 +106,27 @@ cdef inline void convert_receipt(const Rule* old, const Rule* new, Receipt* rece
         receipt.after, receipt.refunded = State(0, 0), Tokens(0, 0)
 
 
-# The commonest hit on a log, which needs no View
+# The commonest hit, which needs no View: it fits, on a known key, in the slot as it is
 
-cdef inline uint64_t __fastcall plain_expiry(
-    const Rule* rule, const Slot* slot, uint64_t now, uint64_t cost
+cdef inline bint __fastcall is_plain(
+    const Rule* rule, Slot* slot, uint64_t now, uint64_t cost, State* after, bint is_log
 ) noexcept nogil:
-    return log.plain_expiry(rule, slot, now) if slot and cost == 1 and not is_counter(rule.algorithm) else 0
+    """If so, `after` is for `charge_plain`. A constant `is_log` leaves the other's code out."""
+    if not slot:
+        return False
+    if is_log:
+        after[0] = State(log.plain_expiry(rule, slot, now) if cost == 1 else 0, 0)
+        return after.time != 0
+    if slot.word != rule.word or now >= load(&rule.ends) or counter.lacks_code(rule):
+        return False
+    return not attempt(rule, counter.freeze(slot), now, cost, NEVER, after)
 
 
-cdef inline void __fastcall append(Slot* slot, char* region, uint64_t until) noexcept nogil:
-    log.append(slot, region, until)
+cdef inline void __fastcall charge_plain(Slot* slot, char* region, State after, bint is_log) noexcept nogil:
+    if is_log:
+        log.append(slot, region, after.time)
+    else:
+        store_pair(&slot.cell, frozen(after))
 
 
 # Any algorithm, on a key that is being decided

@@ -87,17 +87,22 @@ cdef inline Verdict __fastcall allow_under_lock(
     cdef LockedKeys locked, copy
     cdef Slot* slots[INLINED_POLICIES]
     cdef char* regions[INLINED_POLICIES]
-    cdef uint64_t expiries[INLINED_POLICIES]
+    cdef State states[INLINED_POLICIES]
+    cdef bint are_logs[INLINED_POLICIES]
+    cdef const Rule* rule
     cdef uint64_t policy, key
     cdef Request request
     if unlikely(not locked_keys.enter(table, &locked, fingerprints, reading, NULL, keys)):
         return UNDECIDED
     for policy in range(policies):
-        key = locked_keys.key_of(&locked.rules[policy], keys)
-        slots[policy] = find(&locked.shards[key], locked.keys[key], &locked.rules[policy])
+        rule = &locked.rules[policy]
+        key = locked_keys.key_of(rule, keys)
+        slots[policy] = find(&locked.shards[key], locked.keys[key], rule)
         regions[policy] = <char*>locked.shards[key].region
-        expiries[policy] = dispatch.plain_expiry(&locked.rules[policy], slots[policy], locked.now, costs[policy])
-        if not expiries[policy] or holds.may_exist(table, locked.now):
+        are_logs[policy] = policies == 1 or not dispatch.is_counter(rule.algorithm)  # A lone counter is lock-free.
+        if not dispatch.is_plain(rule, slots[policy], locked.now, costs[policy], &states[policy], are_logs[policy]) or (
+            holds.may_exist(table, locked.now) and locked_keys.paused_for(table, &locked, rule, keys)
+        ):
             # The copy is what goes to memory, so that `locked` can stay in registers.
             for key in range(keys):
                 copy.shards[key], copy.keys[key] = locked.shards[key], locked.keys[key]
@@ -107,7 +112,7 @@ cdef inline Verdict __fastcall allow_under_lock(
                 return judge_one(table, &copy, &request, NULL)
             return judge_any(table, &copy, &request, NULL, keys)
     for policy in range(policies):
-        dispatch.append(slots[policy], regions[policy], expiries[policy])
+        dispatch.charge_plain(slots[policy], regions[policy], states[policy], are_logs[policy])
     locked_keys.leave(table, &locked, NULL, keys)
     return ALLOWED
 

@@ -94,12 +94,17 @@ cdef inline void __fastcall keep_time(const Table* table, const View* view) noex
 
 
 cdef inline bint __fastcall lock(Table* table, const LockedKeys* locked, Caller* caller, uint64_t keys) noexcept nogil:
-    """Shards are locked in the order of their indices, after the update lock and before the arena's."""
-    if keys == 1:
-        return lock_one(table, locked.shards[0].index, caller)
-    cdef uint64_t index = lowest_shard(locked, keys, 0)
+    """A caller that waits locks shards in the order of their indices, after the update lock and before the arena's."""
+    cdef uint64_t key, index
+    if not caller:
+        for key in range(keys):
+            if is_first(locked, key) and not locks.acquire_if_free(table, lock_of(table, locked.shards[key].index)):
+                unlock(table, locked, key, NEVER)
+                return False
+        return True
+    index = lowest_shard(locked, keys, 0)
     while index != NEVER:
-        if not lock_one(table, index, caller):
+        if not locks.lock_shard(table, index, caller):
             unlock(table, locked, keys, index)
             return False
         index = lowest_shard(locked, keys, index + 1)
@@ -114,20 +119,21 @@ cdef inline uint64_t __fastcall lowest_shard(const LockedKeys* locked, uint64_t 
     return lowest
 
 
-cdef inline bint __fastcall lock_one(Table* table, uint64_t index, Caller* caller) noexcept nogil:
-    return locks.lock_shard(table, index, caller) if caller else locks.acquire_if_free(table, lock_of(table, index))
+cdef inline bint __fastcall is_first(const LockedKeys* locked, uint64_t key) noexcept nogil:
+    """Of the keys in its shard."""
+    cdef uint64_t other
+    for other in range(key):
+        if unlikely(locked.shards[other].index == locked.shards[key].index):
+            return False
+    return True
 
 
 cdef inline void __fastcall unlock(
     Table* table, const LockedKeys* locked, uint64_t keys, uint64_t below
 ) noexcept nogil:
-    cdef uint64_t key, other
-    cdef bint is_held
+    cdef uint64_t key
     for key in range(keys):
-        is_held = locked.shards[key].index < below
-        for other in range(key):
-            is_held &= locked.shards[other].index != locked.shards[key].index
-        if is_held:
+        if (below == NEVER or locked.shards[key].index < below) and is_first(locked, key):
             locks.release(lock_of(table, locked.shards[key].index))
 
 

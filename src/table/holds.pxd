@@ -27,11 +27,11 @@ cdef inline uint64_t stored_hold(uint64_t key, uint64_t scope, Hold hold) noexce
     return key ^ <uint32_t>((4 * scope + hold) << 8) or 1 << 8
 
 
-cdef inline Slot* find_hold(const Shard* shard, uint64_t key, uint64_t scope, Hold hold) noexcept nogil:
+cdef inline Slot* __fastcall find_hold(const Shard* shard, uint64_t key, uint64_t scope, Hold hold) noexcept nogil:
     return probe(shard, key, stored_hold(key, scope, hold))
 
 
-cdef inline uint64_t left(
+cdef inline uint64_t __fastcall left(
     const Shard* shard, uint64_t key, uint64_t scope, Hold hold, uint64_t rank, uint64_t now
 ) noexcept nogil:
     """For how long it holds back a caller of that rank. A lower rank has waited longer."""

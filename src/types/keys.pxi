@@ -2,10 +2,11 @@
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
-from cpython.dict cimport PyDict_GetItemWithError
+from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from cpython.object cimport PyObject
+from cpython.tuple cimport PyTuple_GET_ITEM
 from cpython.unicode cimport PyUnicode_DATA, PyUnicode_GET_LENGTH
 from libc.stdint cimport uint8_t, uint64_t
 
@@ -25,10 +26,14 @@ cdef extern from "Python.h":
 cdef enum:
     MAX_TUPLE_ITEMS = 256
 
+cdef tuple LENGTHS = tuple([b",%d:" % length for length in range(100)])
+
 
 cpdef bytes key_bytes(key):
     """The one spelling of a key."""
     if isinstance(key, str):
+        if PyUnicode_IS_COMPACT_ASCII(key):
+            return (<const char*>PyUnicode_DATA(key))[:PyUnicode_GET_LENGTH(key)]
         return str.encode(key, "utf-8", "surrogatepass")
     if isinstance(key, bytes):
         return PyBytes_AS_STRING(key)[:PyBytes_GET_SIZE(key)]
@@ -46,14 +51,15 @@ cpdef bytes key_bytes(key):
 
 cdef bytes tuple_bytes(key, Py_ssize_t* room):
     """Each item comes after its length, and no text begins with the byte 255, so different keys are spelled apart."""
-    cdef bytes spelling = b"\xff\x00tuple"
+    cdef list parts = [b"\xff\x00tuple"]
     for item in key:
         room[0] -= 1
         if room[0] < 0:
             raise ValueError(f"a tuple key may hold {<int>MAX_TUPLE_ITEMS} items, counting those of tuples in it")
         part = tuple_bytes(item, room) if isinstance(item, tuple) else key_bytes(item)
-        spelling += b",%d:%b" % (len(part), part)
-    return spelling
+        parts.append(LENGTHS[len(part)] if len(part) < len(LENGTHS) else b",%d:" % len(part))
+        parts.append(part)
+    return b"".join(parts)
 
 
 cdef tuple known_by_text = None
@@ -147,11 +153,19 @@ cdef inline int __fastcall read_keys(const Secrets* secrets, keys, uint64_t* fin
 
 cdef int read_named_keys(const Secrets* secrets, tuple names, key, uint64_t* fingerprints) except -1:
     """The same as `read_keys` of `plain_keys`, with no tuple between them."""
-    cdef Py_ssize_t index
-    if not is_mapping(key):
+    cdef Py_ssize_t index, position = 0
+    cdef PyObject* name
+    cdef PyObject* value
+    cdef bint is_dict = not FREE_THREADED and type(key) is dict
+    if not (is_dict or is_mapping(key)):
         return read_keys(secrets, plain_keys(names, key), fingerprints)
     for index in range(len(names)):
-        fingerprints[index] = fingerprint_of(secrets, named(key, names[index]))
+        # A dict usually has just these names, in this order, and stepping through it is quicker than looking them up.
+        if is_dict and PyDict_Next(key, &position, &name, &value) and name == PyTuple_GET_ITEM(names, index):
+            own = <object>value
+        else:
+            own = named(key, names[index])
+        fingerprints[index] = fingerprint_of(secrets, own)
     return 0
 
 
