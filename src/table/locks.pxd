@@ -67,10 +67,11 @@ cdef inline uint64_t __fastcall identity(Table* table) noexcept nogil:
 
 cdef inline int enrol(Table* table) noexcept nogil:
     """Returns 0 or an errno."""
-    cdef int error = owners.enrol(&table.memory.handle) if table.file else 0
-    if error and not table.memory.handle.pin:
+    file = &table.memory.handle
+    cdef int error = owners.enrol(file) if file.path else 0  # A process enrols before it maps the file.
+    if error and not file.pin:
         return error
-    store(&table.memory.owner, table.memory.handle.owner if table.file else (system.forks + 1) << MARK_BITS)
+    store(&table.memory.owner, file.owner if file.path else (system.forks + 1) << MARK_BITS)
     store(&table.memory.enrolled, system.forks + 1)
     return 0
 

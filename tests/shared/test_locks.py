@@ -314,3 +314,41 @@ def test_a_daemon_cannot_print_into_the_table(tmp_path):
     """
     run_python(code, tmp_path)
     assert only_file(tmp_path).read_bytes().startswith(b"fastlimit table\n")
+
+
+@pytest.mark.usefixtures("each_file_system")
+@pytest.mark.parametrize("forks", [0, 1])
+def test_a_worker_that_built_its_own_limiter_keeps_its_lock_exactly_while_it_lives(tmp_path, forks):
+    """Neither process inherits anything, as under a server that does not preload the app."""
+    run_python(
+        """
+        import os, signal, subprocess, sys
+        from fastlimit import Limiter, SharedStore
+        from tests.shared.processes import fork, join
+        from tests.shared.test_locks import POLICIES, stop_in_the_lock
+
+        WORKER = '''if True:
+            import signal, sys
+            from fastlimit import Limiter, SharedStore
+            from tests.shared.test_locks import POLICIES, hammer
+            signal.alarm(100)
+            limiter = Limiter(*POLICIES, name="n", store=SharedStore(sys.argv[1]))
+            print(flush=True)
+            hammer(limiter)
+        '''
+
+        def watch():
+            limiter = Limiter(*POLICIES, name="n", store=SharedStore(sys.argv[1]))
+            with subprocess.Popen([sys.executable, "-c", WORKER, sys.argv[1]], stdout=subprocess.PIPE) as worker:
+                try:
+                    worker.stdout.readline()
+                    stop_in_the_lock(limiter, worker.pid)
+                finally:
+                    worker.kill()
+            assert limiter.allow(cost=0)
+
+        join(fork(watch)) if int(sys.argv[2]) else watch()
+        """,
+        tmp_path,
+        forks,
+    )
