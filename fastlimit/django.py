@@ -1,5 +1,6 @@
 """A limit on a Django view, or on the whole site."""
 
+import asyncio
 import functools
 import importlib
 import inspect
@@ -64,7 +65,12 @@ def rate_limit(limiter: Limiters, **options: Unpack[Options]) -> Callable[[Handl
             if type(outcome) is not Place:
                 return with_fields(hits, _refuse(request, outcome))
             async with outcome:
-                return with_fields(hits, _hand_over(outcome, request, await view(*args, **kwargs)))
+                try:
+                    return with_fields(hits, _hand_over(outcome, request, await view(*args, **kwargs)))
+                except asyncio.CancelledError:
+                    # A client's leaving does not stop sync code. This takes its turn on the request's thread, after it.
+                    await sync_to_async(lambda: None)()
+                    raise
 
         wrapper = functools.wraps(view)(limited_async if iscoroutinefunction(view) else limited)
         if inspect.isfunction(view) and (ninja := _ninja()):

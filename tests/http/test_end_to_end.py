@@ -22,21 +22,14 @@ SERVERS = {
 }
 
 
-@pytest.fixture(scope="module", params=["shared", "redis"])
-def store(request, tmp_path_factory):
-    if request.param == "redis":
-        return request.getfixturevalue("redis_url")
-    return f"shared://{tmp_path_factory.mktemp('limits')}"
-
-
 @pytest.fixture(scope="module", params=SERVERS)
 def server(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def url(server, store):
-    with serving(*SERVERS[server], workers=4, STORE=store, RUN=uuid.uuid4().hex) as url:
+def url(server, store_url):
+    with serving(*SERVERS[server], workers=4, STORE=store_url, RUN=uuid.uuid4().hex) as url:
         workers = set()
         while len(workers) < 4:
             workers |= {response.headers["worker"] for response in at_once(f"{url}/health", 16)}

@@ -469,7 +469,7 @@ def test_a_django_stream_that_middleware_replaces_frees_its_place(jobs):
     assert (call_wsgi(app).status_code, held(jobs)) == (304, 0)
 
 
-@pytest.mark.parametrize("adapter", ["django", "drf"])
+@pytest.mark.parametrize("adapter", ["django", "django-middleware", "drf"])
 @pytest.mark.parametrize("streams", [False, True])
 def test_a_sync_view_under_asgi_holds_its_place_after_its_client_leaves(jobs, adapter, streams):
     go = threading.Event()
@@ -478,13 +478,15 @@ def test_a_sync_view_under_asgi_holds_its_place_after_its_client_leaves(jobs, ad
         go.wait(20)
         return StreamingHttpResponse(iter([b"a"])) if streams else HttpResponse()
 
-    if adapter == "drf":
-        limited = drf_view(view, fastlimit.drf.throttle(jobs, key="all"))
-    else:
-        limited = fastlimit.django.rate_limit(jobs, key="all")(view)
+    limit = fastlimit.django.rate_limit(jobs, key="all")
+    parts = {
+        "django": [limit(view)],
+        "django-middleware": [view, limit],
+        "drf": [drf_view(view, fastlimit.drf.throttle(jobs, key="all"))],
+    }
 
     async def main():
-        client = Client(django_app(ASGIHandler, limited))
+        client = Client(django_app(ASGIHandler, *parts[adapter]))
         await until(lambda: held(jobs) == 1)
         client.leave()
         await asyncio.sleep(0.05)

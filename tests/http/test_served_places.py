@@ -71,18 +71,11 @@ def asgi_app():
     return app
 
 
-@pytest.fixture(scope="module", params=["shared", "redis"])
-def store(request, tmp_path_factory):
-    if request.param == "redis":
-        return request.getfixturevalue("redis_url")
-    return f"shared://{tmp_path_factory.mktemp('limits')}"
-
-
 @pytest.fixture(scope="module", params=SERVERS)
-def site(request, store):
+def site(request, store_url):
     (factory, makers, *options), run = SERVERS[request.param], uuid.uuid4().hex
-    with serving(request.param, f"{__name__}:{factory}", *options, workers=2, STORE=store, RUN=run) as url:
-        yield url, makers, lambda name: jobs_of(store, run, name)
+    with serving(request.param, f"{__name__}:{factory}", *options, workers=2, STORE=store_url, RUN=run) as url:
+        yield url, makers, lambda name: jobs_of(store_url, run, name)
 
 
 @contextmanager
