@@ -1,5 +1,7 @@
 """How waiters learn of room that another process has made."""
 
+import asyncio
+
 import pytest
 
 from fastlimit import Concurrency, Limiter, RedisStore, SlidingLog, StoreError
@@ -80,3 +82,19 @@ def test_a_ring_that_cannot_be_used_fails_only_the_watcher(server):
     assert limiter.hit().reason == "policy"
     with pytest.raises(StoreError, match="WRONGTYPE"):
         limiter._backend.freed(None)
+
+
+def test_waiters_on_every_node_are_woken_by_anothers_refund(url):
+    """They were told to wait for a day."""
+    other, limiter = (Limiter("1/day", name="a", store=RedisStore(url)) for _ in range(2))
+    hits = [other.hit(key) for key in range(9)]
+
+    async def main():
+        waiters = [asyncio.create_task(limiter.aio.acquire(key)) for key in range(9)]
+        await asyncio.sleep(0.3)
+        for hit, waiter in zip(hits, waiters, strict=True):
+            assert not waiter.done()
+            await other.aio.settle(hit, 0)
+            assert await asyncio.wait_for(waiter, 20)
+
+    asyncio.run(main())
