@@ -1,4 +1,5 @@
 import asyncio
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -56,13 +57,14 @@ def relay(server):
 
 @pytest.fixture
 def round_trips(redis, monkeypatch):
-    """The commands of each one that stores make from now on."""
+    """The commands of each one that stores make from now on, but not the polls of a thread that watches for waiters."""
     from fastlimit.redis.client import routing
 
     made, exchange = [], routing.Exchange.__init__
 
     def recording(self, server, commands, *rest):
-        made.append(commands)
+        if threading.current_thread().name != "fastlimit-watcher":
+            made.append(commands)
         exchange(self, server, commands, *rest)
 
     monkeypatch.setattr(routing.Exchange, "__init__", recording)

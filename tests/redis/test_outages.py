@@ -157,14 +157,14 @@ def test_the_local_fallback_follows_updates_and_waits(own_server):
     assert limiter.acquire(timeout=5).policy == TokenBucket("1/50ms")
 
 
-def test_a_denied_waiter_sleeps_until_the_server_is_back(own_server, way):
+def test_a_denied_waiter_sleeps_until_the_server_is_back(own_server, way, round_trips):
     limiter = way(on(own_server, "5/hour", on_error="deny"))
     own_server.client.config_set("maxmemory", 1)
     with pytest.raises(RateLimitExceeded):
         limiter.acquire(timeout=0.5)
     threading.Timer(0.5, own_server.client.config_set, ["maxmemory", 0]).start()
     assert limiter.acquire(timeout=30).remaining == 4
-    assert own_server.calls("evalsha") < 8
+    assert len(round_trips) < 9
 
 
 def test_a_batch_that_meets_a_replica_drops_the_connection(own_server, way):

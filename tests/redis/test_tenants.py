@@ -144,7 +144,7 @@ def test_views_share_a_round_trip_and_a_connection(server, round_trips):
     limiter = Limiter(TokenBucket("1/hour"), name="a", store=server.url)
 
     async def main():
-        await limiter.aio.peek()
+        await limiter.aio.peek(), await limiter.using(TokenBucket("0/day")).aio.peek()  # These load the scripts.
         round_trips.clear()
         return await asyncio.gather(*(limiter.using(TokenBucket(f"{count}/day")).aio.allow() for count in range(50)))
 
