@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from fastlimit import (
+    Concurrency,
     Decision,
     FixedWindow,
     LeakyBucket,
@@ -132,6 +133,16 @@ def test_a_period_in_any_type(period):
         (lambda: SlidingWindow("1/s", segments=1001), ValueError, "segments"),
         (lambda: FixedWindow("1/s", aligned="no"), TypeError, "aligned"),
         (lambda: SlidingLog("1/s", per_key=None), TypeError, "per_key"),
+        (lambda: Limiter("1/s per user; 2/m"), ValueError, "needs a per= too"),
+        (lambda: Limiter("10/second per minute"), ValueError, "second period"),
+        (lambda: SlidingLog("1/s per user", per="org"), ValueError, "cannot also"),
+        (lambda: SlidingLog("1/s per user", per_key=False), ValueError, "has no key"),
+        (lambda: SlidingLog("1/s", per=""), ValueError, "1 to 64"),
+        (lambda: SlidingLog("1/s", per=7), TypeError, "name of a key"),
+        (lambda: Concurrency(3, timeout=None), TypeError, "timeout must be"),
+        (lambda: Concurrency(3, timeout=0), ValueError, "timeout must be from 1 ms"),
+        (lambda: Concurrency("3/s", 60), TypeError, "count must be"),
+        (lambda: FixedWindow("1/day", tz=2), TypeError, "tz must be"),
         (Limiter, ValueError, "1 to 64 policies"),
         (lambda: Limiter(*["1/s"] * 65), ValueError, "1 to 64 policies"),
         (lambda: Limiter(["1/s"]), TypeError, "expected a policy"),
@@ -160,6 +171,26 @@ def test_policies_are_values(kind):
     assert len({policy, kind("10/minute"), kind("20/2 minutes", per_key=False)}) == 3
     with pytest.raises(AttributeError):
         policy.per_key = True
+
+
+@pytest.mark.parametrize("text", ["5/m/ip", "5/minute per ip", "5 per 1 minute PER ip", " 5 / m / ip ", "5/60 per ip"])
+def test_a_rate_string_names_its_key(text):
+    assert Limiter(text).policies == (SlidingLog("5/minute", per="ip"),)
+
+
+def test_named_policies_places_and_calendars_are_values():
+    policies = [
+        *(kind("10/minute", per="user") for kind in KINDS.values()),
+        *(
+            Concurrency(3, timeout, **scope)
+            for timeout in (0.1, 600)
+            for scope in ({}, {"per": "a"}, {"per_key": False})
+        ),
+        *(FixedWindow(rate, aligned=True) for rate in ("1/month", "1/30 days", "1/day", "1/24 hours")),
+        FixedWindow("1/month", tz="Europe/Paris"),
+    ]
+    assert len(set(policies)) == len(policies)
+    assert policies == pickle.loads(pickle.dumps(policies)) == eval(repr(policies))
 
 
 def test_kinds_of_policy_differ():

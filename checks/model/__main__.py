@@ -34,6 +34,12 @@ class Policies(NamedTuple):
     sharer: int = 0
 
 
+class Names(NamedTuple):
+    callers: int
+    sharer: int
+    kills: int
+
+
 # Each scene is listed with safeguards that matter in it.
 SCENES = {
     Counter(2, 2, 0, 1): "GENERATION_TAG FREEZE_TO_LOOK FREEZE_TO_COPY SECOND_IDLE_CHECK",
@@ -54,6 +60,8 @@ SCENES = {
     Policies(3, 0, 1, "LATER_SHARD"): "LOCK_BOTH RELEASE_FIRST",
     Policies(2, 1, 1, "EARLIER_SHARD"): "",
     Policies(2, 0, 2, "SAME_SHARD", sharer=1): "DECIDING_NOT_COUNTED",
+    Names(3, 0, 0): "LOCK_ORDER RELEASE_ON_FAILURE",
+    Names(2, 1, 1): "FREEZE_TO_PAUSE NO_THAW_WHILE_HELD HOLD_LAST",
 }
 
 

@@ -1,4 +1,4 @@
-/* All three models use these. -DWITHOUT=<name> takes one safeguard out. */
+/* All the models use these. -DWITHOUT=<name> takes one safeguard out. */
 
 #define with(safeguard) (WITHOUT != safeguard)
 #define when(condition, steps) if :: condition -> steps :: else fi

@@ -114,6 +114,7 @@ inline rebuild() {
 
 #define own_shard shard_of(2 * key)
 #define last_shard (GLOBAL && with(LOCK_BOTH) -> shard_of(SHARED) : own_shard)
+#define first_shard (caller -> MIN(own_shard, last_shard) : own_shard)
 
 inline lock_one() {
     if
@@ -123,11 +124,11 @@ inline lock_one() {
 }
 
 inline lock() {
-    shard = MIN(own_shard, last_shard); lock_one();
+    shard = first_shard; lock_one();
     if
     :: entered && (own_shard != last_shard || !with(LOCK_ONCE)) ->
-        shard = MAX(own_shard, last_shard); lock_one();
-        when(!entered && with(RELEASE_FIRST), stall; release(locks[MIN(own_shard, last_shard)]))
+        shard = own_shard + last_shard - first_shard; lock_one();
+        when(!entered && with(RELEASE_FIRST), stall; release(locks[first_shard]))
     :: else
     fi
 }

@@ -5,7 +5,16 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from fastlimit import FixedWindow, LeakyBucket, Limiter, RateLimitExceeded, SlidingLog, SlidingWindow, TokenBucket
+from fastlimit import (
+    Concurrency,
+    FixedWindow,
+    LeakyBucket,
+    Limiter,
+    RateLimitExceeded,
+    SlidingLog,
+    SlidingWindow,
+    TokenBucket,
+)
 
 BATCH = 100
 REGULAR = "a key that is always in use"
@@ -17,12 +26,23 @@ def policy_lists(count):
     return [*([kind(rate)] for kind in kinds), [rate, TokenBucket("1000000/s", per_key=False)]]
 
 
+def tenant_policies(count):
+    by_org = TokenBucket(f"{count}/{count + 15}ms", per="org")
+    return (
+        f"{count}/20ms per user",
+        by_org,
+        Concurrency(count, 0.02, per="org"),
+        FixedWindow("1000000000/day", tz="UTC", per_key=False),
+    )
+
+
 class Traffic:
     def __init__(self, new_store):
         self.new_store, self.numbers, self.rounds = new_store, itertools.count(step=BATCH), 0
         kinds = enumerate(policy_lists(2))
         self.limiters = [Limiter(*policies, name=f"kept {kind}", store=new_store()) for kind, policies in kinds]
         self.long = Limiter("2000/200ms", name="long", store=new_store())  # Its log outgrows the bound, and merges.
+        self.tenants = Limiter(*tenant_policies(5), name="tenants", store=new_store(), observer=lambda *hit: None)
         self.threads, self.runner = ThreadPoolExecutor(1), asyncio.Runner()
 
     def close(self):
@@ -40,6 +60,7 @@ class Traffic:
         in_thread.result()
         self.long.allow_many([turn // 20] * BATCH)
         self.long.settle(self.long.hit(turn // 20, 5), 1)
+        use_tenants(self.tenants.using(*tenant_policies(5 + turn % 20)), next(self.numbers))
 
         dropped = Limiter(*policy_lists(2)[kind], name="dropped", store=self.new_store())
         use(dropped, next(self.numbers))
@@ -66,6 +87,17 @@ def use(limiter, number):
         limiter.allow_many([REGULAR, None])
     with suppress(ValueError):
         limiter.hit(REGULAR, -1)
+
+
+def use_tenants(limiter, number):
+    key = {"user": (number, "/path"), "org": number // 1000}
+    hit = limiter.hit(key, 2)
+    limiter.settle(hit, 1)
+    limiter.release(hit)
+    limiter.hit(key)  # Its place is never released.
+    limiter.usage(key)
+    with limiter.throttle(key=key):
+        limiter.pause({"user": number}, seconds=0.001)
 
 
 async def use_async(limiter, number):
