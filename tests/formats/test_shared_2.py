@@ -5,7 +5,8 @@ import tarfile
 import pytest
 
 from fastlimit import SharedStore
-from tests.formats.pinned import ARCHIVE, CASES, KEYS
+from fastlimit.reference import ReferenceStore
+from tests.formats.pinned import ARCHIVE, CASES, KEYS, TENANT_KEYS, TENANTS, play_tenants, tenants
 from tests.formats.test_released import check_answers, needs_files
 
 pytestmark = needs_files
@@ -15,11 +16,22 @@ pytestmark = needs_files
 def directory(tmp_path_factory):
     """Each case has a name, and so a file, of its own."""
     directory = tmp_path_factory.mktemp("shared-2")
-    with tarfile.open(ARCHIVE) as archive:
+    return unpack(ARCHIVE, directory)
+
+
+def unpack(path, directory):
+    with tarfile.open(path) as archive:
         for member in archive:
             archive.makefile(member, directory / member.name)
             (directory / member.name).chmod(0o600)
     return directory
+
+
+def test_names_tuples_places_calendars_pauses_and_own_rates(tmp_path):
+    expected, clock = play_tenants(ReferenceStore())
+    stored = tenants(SharedStore(unpack(TENANTS, tmp_path), 2**18), clock)
+    for key in TENANT_KEYS:
+        assert [limiter.usage(key) for limiter in stored] == [limiter.usage(key) for limiter in expected]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
