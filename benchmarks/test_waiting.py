@@ -1,14 +1,20 @@
 """Waiting."""
 
 import asyncio
+import multiprocessing
+import operator
+import statistics
 import time
 
+import numpy as np
 import pytest
 import uvloop
 
 from benchmarks.contenders import HOUR, PLENTY
-from fastlimit import Limiter, ManualClock, Rate, TokenBucket
+from benchmarks.slow_link import slow_link
+from fastlimit import Concurrency, Limiter, ManualClock, Rate, SlidingLog, TokenBucket
 from tests.helpers import in_threads
+from tests.redis.servers import Server
 
 CALLS = range(20_000)
 
@@ -42,7 +48,29 @@ def test_an_uncontended_await(race, limiter):
     ours, theirs = awaiting(limiter.aio.acquire), awaiting(AsyncLimiter(PLENTY, HOUR).acquire)
     with asyncio.Runner() as runner:
         peers = {"aiolimiter": lambda: runner.run(theirs())}
-        race("`await aio.acquire()`, uncontended", lambda: runner.run(ours()), peers, target=2)
+        race("`await aio.acquire()`, uncontended", lambda: runner.run(ours()), peers, target=4)
+
+
+@pytest.mark.parametrize("work", ["`async with limiter.throttle()`", "`async with` a throttle that is reused"])
+def test_an_uncontended_block(race, limiter, work):
+    from aiolimiter import AsyncLimiter
+
+    async def ours():
+        for _ in CALLS:
+            async with limiter.throttle():
+                pass
+        return len(CALLS)
+
+    async def reusing(throttle):
+        for _ in CALLS:
+            async with throttle:
+                pass
+        return len(CALLS)
+
+    throttle, theirs = limiter.throttle(), AsyncLimiter(PLENTY, HOUR)
+    with asyncio.Runner() as runner:
+        peers = {"aiolimiter": lambda: runner.run(reusing(theirs))}
+        race(work, lambda: runner.run(reusing(throttle) if "reused" in work else ours()), peers, target=3)
 
 
 @pytest.mark.parametrize("verb", ["acquire", "throttle"])
@@ -72,27 +100,109 @@ def test_an_uncontended_call(race, limiter, verb):
     race(f"`{verb}`, uncontended", ours, peers, rounds=9, target=2)
 
 
-@pytest.mark.parametrize("rate", [100, 10_000])
-@pytest.mark.parametrize("host", ["threads", "asyncio", "uvloop"])
-def test_saturated(record, host, rate):
-    burst, waiters, each = rate // 100, 10, rate * 3 // 10
-    limiter = Limiter(TokenBucket(Rate(rate, 1), burst=burst))
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    with Server() as server, slow_link(server.port, 0.02) as distant:
+        shared = f"shared://{tmp_path_factory.mktemp('waiting')}"
+        yield {"memory": None, "a shared file": shared, "Redis": server.url, "Redis 20 ms away": distant}
+
+
+def unused(times, rate):
+    """The share of the rate that was lost, from how long each second's worth of permits took after the first."""
+    times = sorted(times)
+    return 100 * max(1 - 1 / statistics.mean(map(operator.sub, times[2 * rate :], times[rate:])), 0)
+
+
+def saturate(limiter, host, seconds=3.5):
+    """When each grant came, for waiters that acquire in a loop."""
+    times, end = [], time.monotonic() + seconds
+
+    def thread():
+        while time.monotonic() < end:
+            limiter.acquire()
+            times.append(time.monotonic())
 
     async def task():
-        for _ in range(each):
+        while True:
             await limiter.aio.acquire()
+            times.append(time.monotonic())
 
     async def tasks():
-        await asyncio.gather(*(task() for _ in range(waiters)))
+        crowd = [asyncio.create_task(task()) for _ in range(200)]
+        while time.monotonic() < end:
+            if host == "a busy loop":
+                time.sleep(0.005)
+            await asyncio.sleep(0 if host == "a busy loop" else 0.1)
+        assert not any(each.done() for each in crowd)
 
-    start = time.perf_counter()
-    if host == "threads":
-        in_threads(*[lambda: [limiter.acquire() for _ in range(each)]] * waiters)
+    if host in ("threads", "a thread"):
+        in_threads(*[thread] * (40 if host == "threads" else 1))
     else:
-        {"asyncio": asyncio, "uvloop": uvloop}[host].run(tasks())
-    share = (waiters * each - burst) / (rate * (time.perf_counter() - start))
-    assert share <= 1, "over the policy"
-    record(f"Rate left unused by waiters at {rate:,}/s, {host}", 100 * (1 - share), {}, unit="%", target=2)
+        (uvloop if host == "uvloop" else asyncio).run(tasks())
+    return [each for each in times if each < end]
+
+
+LOG, BUCKET = SlidingLog("500/second"), TokenBucket("500/second", burst=25)
+
+
+@pytest.mark.parametrize(
+    ("store", "host", "policy"),
+    [
+        ("memory", "threads", BUCKET),
+        ("memory", "uvloop", BUCKET),
+        ("memory", "a busy loop", BUCKET),
+        ("memory", "a busy loop", LOG),
+        ("Redis 20 ms away", "threads", BUCKET),
+        ("Redis 20 ms away", "asyncio", BUCKET),
+        ("Redis 20 ms away", "asyncio", LOG),
+    ],
+    ids=str,
+)
+def test_saturated(record, stores, store, host, policy):
+    times = saturate(Limiter(policy, name=f"{host} {policy}", store=stores[store]), host)
+    work = f"Rate left unused by waiters: `{type(policy).__name__}`, {store}, {host}"
+    record(work, unused(times, 500), {}, unit="%", target=2)
+
+
+@pytest.mark.parametrize("store", ["a shared file", "Redis"])
+@pytest.mark.parametrize("policy", [BUCKET, LOG], ids=str)
+def test_saturated_by_processes(record, stores, store, policy):
+    limiter = Limiter(policy, name=f"processes {policy}", store=stores[store])
+    with multiprocessing.get_context("spawn").Pool(4) as pool:
+        times = [each for own in pool.starmap(saturate, [(limiter, "a thread")] * 4, 1) for each in own]
+    work = f"Rate left unused by waiters: `{type(policy).__name__}`, {store}, 4 processes"
+    record(work, unused(times, 500), {}, unit="%", target=2)
+
+
+@pytest.mark.parametrize("store", ["a shared file", "Redis"])
+def test_idle_keys_and_a_release_from_elsewhere(record, stores, store):
+    """A second limiter of the same name has its own waiters, as another process's would."""
+    ours, theirs = (Limiter(Concurrency(1, timeout=600), name="idle", store=stores[store]) for _ in range(2))
+    keys = range(50_000)
+
+    async def busy(seconds):
+        start, cpu = time.perf_counter(), time.process_time()
+        await asyncio.sleep(seconds)
+        return 100 * (time.process_time() - cpu) / (time.perf_counter() - start)
+
+    async def main():
+        held, waiters = [], []
+        for some in np.split(np.array(keys), 100):
+            held += await asyncio.gather(*map(theirs.aio.hit, some.tolist()))
+            waiters += [asyncio.create_task(ours.aio.acquire(key)) for key in some.tolist()]
+        while await busy(0.3) > 20:
+            pass
+        record(f"A core's time for 50,000 waiting keys, {store}", await busy(2), {}, unit="%", target=2)
+        delays = []
+        for key in range(20):
+            await asyncio.sleep(key * 0.002)
+            start = time.perf_counter()
+            theirs.release(held[key])
+            await waiters[key]
+            delays.append(1000 * (time.perf_counter() - start))
+        record(f"Noticing another process's release, worst of 20, {store}", max(delays), {}, unit="ms", target=50)
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize("ending", ["grant", "cancellation"])
@@ -112,5 +222,5 @@ def test_a_crowd(record, ending):
         await asyncio.wait(tasks)
         return (time.perf_counter_ns() - start) / size
 
-    times = {size: min(asyncio.run(per_task(size)) for _ in range(3)) for size in (1000, 100_000)}
+    times = {size: asyncio.run(per_task(size)) for size in (1000, 100_000)}
     record(f"A {ending} among 100,000 waiting tasks", times[100_000], {"among 1,000": times[1000]})

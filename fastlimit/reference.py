@@ -329,7 +329,7 @@ class _Backend(Backend):
             accounts, pauses = self.accounts_of(keys, now), self.pauses_of(keys, now)
             delays = list(map(_delay, accounts))
             waits = [
-                max(_wait(account, cost), delay if delay > terms.max_delay_ns else 0, pause)
+                max(_wait(account, cost, terms.rank), delay if delay > terms.max_delay_ns else 0, pause)
                 for account, cost, delay, pause in zip(accounts, costs, delays, pauses, strict=True)
             ]
             if not any(waits):
@@ -407,12 +407,13 @@ class _Backend(Backend):
             return len(keys), sys.getsizeof(accounts) + sum(map(sys.getsizeof, accounts.values())), 0
 
 
-def _wait(account: _Account, cost: int) -> int:
+def _wait(account: _Account, cost: int, rank: int = 0) -> int:
     if cost > account.policy.limit:
         return FOREVER
     lacking = account.used + cost - account.policy.limit
     wait = account.time_to_return(lacking) if cost and lacking > 0 else 0
-    return min(wait, SECOND) if isinstance(account.policy, Concurrency) else wait  # A place may be released any time.
+    # A place may be released at any time. A waiter hears of that, so it is told when one lapses.
+    return min(wait, SECOND) if isinstance(account.policy, Concurrency) and not rank else wait
 
 
 def _delay(account: _Account) -> int:

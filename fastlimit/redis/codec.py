@@ -220,7 +220,7 @@ class Codec:
                     reset = 0
                 if cost and not fits and cost > remaining:
                     wait = max(wait_s * SECOND + wait_ns - now, 1)
-                    if algorithm is Algorithm.PLACES:  # One may be released at any time.
+                    if algorithm is Algorithm.PLACES and not request.rank:  # One may be released at any time.
                         wait = min(wait, SECOND)
             if until != FOREVER:
                 left = max(until - self.now(), 1)

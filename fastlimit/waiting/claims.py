@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fastlimit._checks import SECOND
 from fastlimit._core import FOREVER
-from fastlimit.waiting.forecast import Forecast, lacks_places, least_wait
+from fastlimit.waiting.forecast import Forecast, lacks_places
 from fastlimit.waiting.line import Line, LineName, Waiter
 from fastlimit.waiting.queue import WaitQueue
 
@@ -30,30 +30,44 @@ Claims = Generator[Claim, object, None]
 
 
 class Claimant:
-    __slots__ = ("count", "expected", "has_lost", "lines", "queue", "since", "until", "waiter")
+    __slots__ = ("count", "expected", "has_lost", "last_lapse", "lines", "queue", "since", "until", "waiter")
 
     def __init__(self, queue: WaitQueue, waiter: Waiter, refusal: Forecast) -> None:
         self.queue, self.waiter, self.since = queue, waiter, refusal.asked_at
         self.expected = FOREVER  # the soonest that it has been told that it would fit
+        self.last_lapse = FOREVER  # likewise, that the newest place would lapse
         self.has_lost = False  # a race for a rate's permits
         self.lines: dict[LineName, Line] = {}  # that it has claimed
         self.count = self.until = 0
 
     def plan(self, refusal: Forecast, due: int) -> tuple[int, bool]:
         """When to ask again, and whether to claim the key until then."""
-        decision, asked_at = refusal.decision, refusal.asked_at
-        fits_at, is_rate = asked_at + least_wait(decision), not lacks_places(decision)
-        self.expected = expected = min(self.expected, fits_at)
-        if fits_at - self.since < _PATIENCE_NS or decision.reason != "policy":
+        if refusal.decision.reason != "policy":
             return due, False
-        is_large = is_rate and refusal.cost > 1 and refusal.cost * _LARGE_PART >= decision.limit
-        has_slipped = fits_at - expected > _JITTER_NS
-        if not (is_large or has_slipped):
+        return self._for_places(refusal, due) if lacks_places(refusal.decision) else self._for_rate(refusal, due)
+
+    def _for_rate(self, refusal: Forecast, due: int) -> tuple[int, bool]:
+        self.expected = expected = min(self.expected, due)
+        is_large = refusal.cost > 1 and refusal.cost * _LARGE_PART >= refusal.decision.limit
+        has_slipped = due - expected > _JITTER_NS
+        if due - self.since < _PATIENCE_NS or not (is_large or has_slipped):
             return due, False
-        if asked_at < (start := expected - _LEAD_NS if is_large else expected):
+        if refusal.asked_at < (start := expected - _LEAD_NS if is_large else expected):
             return start, False
-        self.has_lost |= is_rate and has_slipped
-        return asked_at + decision._wait_ns, True
+        self.has_lost |= has_slipped
+        return due, True
+
+    def _for_places(self, refusal: Forecast, due: int) -> tuple[int, bool]:
+        """If the newest place lapses later than it did, someone else has got one. Nobody knows when the next will
+        come free, so the claim is short and is renewed: a long one would idle the key if its owner died.
+        """
+        asked_at, reset_ns = refusal.asked_at, refusal.decision._reset_ns
+        self.last_lapse = min(self.last_lapse, self.queue.now() + reset_ns)
+        if not self.count and asked_at + reset_ns - self.last_lapse <= _JITTER_NS:
+            return due, False
+        if asked_at < self.since + _PATIENCE_NS:
+            return min(due, self.since + _PATIENCE_NS), False
+        return min(due, asked_at + SECOND), True
 
     def claim(self, wait_ns: int) -> Claims:
         queue, waiter = self.queue, self.waiter

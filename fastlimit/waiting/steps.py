@@ -96,6 +96,9 @@ class Wait:
         decision: Decision = yield Decide(Terms(True, max_delay, self._block_ns(asked_at), rank))
         if queue.overlaps:
             queue.round_trip = queue.now() - asked_at
+        if decision.reason == "paused" and decision.policy._algorithm is Algorithm.PLACES:
+            # That wait may be a place's, which can end early. A peek gives the pause's.
+            decision = peek if (peek := (yield from self._peek())).reason == "paused" else _with_wait(decision, 1)
         index = self._index_of(decision)
         forecast = Forecast(decision, index, waiter.call.costs[index], asked_at)
         if decision:
@@ -105,8 +108,8 @@ class Wait:
 
     def _line_up(self, forecast: Forecast) -> Steps[None]:
         queue, waiter, decision = self.queue, self.waiter, forecast.decision
-        self.known, due, name, must_claim = decision, self._due(forecast), self._holder(decision), False
-        stale = None
+        self.known = decision
+        due, name, stale, must_claim = self._due(forecast), self._holder(decision), None, False
         if queue.backend.spans_processes:
             has_moved = waiter.held_by and waiter.held_by.name != name and not waiter.keeps_all_places
             if has_moved or not self.claimant:
@@ -116,17 +119,16 @@ class Wait:
         if stale:
             yield from stale.withdraw()
         if self.claimant and must_claim:
-            yield from self.claimant.claim(decision._wait_ns)
+            yield from self.claimant.claim(due - forecast.asked_at)
 
     def _due(self, refusal: Forecast) -> int:
         """When to ask again. Raises if that is too late."""
         decision, asked_at = refusal.decision, refusal.asked_at
         wait = decision._wait_ns
         if wait == FOREVER or asked_at >= self.deadline or asked_at + least_wait(decision) > self.deadline:
-            raise RateLimitExceeded(decision)
-        # A release wakes it, so if it needs every place there is nothing to ask about until the last one lapses.
-        needs_all = lacks_places(decision) and refusal.cost == decision.limit and not decision.remaining
-        return asked_at + (max(wait, decision._reset_ns) if needs_all and not self.queue.watcher.is_blind else wait)
+            raise self._exceeded(0)
+        may_miss_release = lacks_places(decision) and (self.queue.watcher.is_blind or decision.reason != "policy")
+        return asked_at + (min(wait, SECOND) if may_miss_release else wait)
 
     def _rest(self, hold: Hold) -> Steps[None]:
         queue, waiter = self.queue, self.waiter
@@ -208,9 +210,14 @@ class Wait:
     def _exceeded(self, wait_ns: int) -> RateLimitExceeded:
         """The store's own refusal, or one for the longer wait that the line imposes."""
         known = self.known
-        if known is None or known or wait_ns > known._wait_ns:
+        if known is None or known:
             policy = self.waiter.call.backend.policies[0] if known is None else known.policy
-            wait_ns = min(max(wait_ns, 1), FOREVER - 1)
-            reason = "policy" if known is None else known.reason
-            known = make_decision(policy, policy.limit, 0, wait_ns, wait_ns, 0, None, reason)
-        return RateLimitExceeded(known)
+            known = make_decision(policy, policy.limit, 0, 1, 1, 0)
+        own = min(known._wait_ns, SECOND) if lacks_places(known) and known._wait_ns < FOREVER else known._wait_ns
+        return RateLimitExceeded(_with_wait(known, max(own, min(wait_ns, FOREVER - 1))))
+
+
+def _with_wait(refusal: Decision, wait_ns: int) -> Decision:
+    is_longer = wait_ns > refusal._wait_ns
+    remaining, reset_ns = (0, max(refusal._reset_ns, wait_ns)) if is_longer else (refusal.remaining, refusal._reset_ns)
+    return make_decision(refusal.policy, refusal.limit, remaining, wait_ns, reset_ns, 0, None, refusal.reason)

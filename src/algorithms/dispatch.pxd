@@ -154,13 +154,13 @@ cdef inline bint __fastcall is_foreign(const View* view) noexcept nogil:
     return is_bucket(view.rule.algorithm) and view.slot and counter.is_foreign(view.rule, view.slot, view.region)
 
 
-cdef inline uint64_t __fastcall wait(const View* view, uint64_t cost, uint64_t max_delay) noexcept nogil:
+cdef inline uint64_t __fastcall wait(const View* view, uint64_t cost, uint64_t max_delay, uint64_t rank) noexcept nogil:
     cdef State after
     if is_counter(view.rule.algorithm):
         return attempt(view.rule, view.state, view.now, cost, max_delay, &after)
     cdef uint64_t longest = log.wait(view.rule, &view.log, view.now, cost)
-    # A place may be released at any time.
-    return SECOND if SECOND < longest < NEVER and view.rule.algorithm == PLACES else longest
+    # A place may be released at any time. A waiter hears of that, so it is told when one lapses.
+    return SECOND if SECOND < longest < NEVER and view.rule.algorithm == PLACES and not rank else longest
 
 
 cdef inline uint64_t __fastcall used_in(const View* view) noexcept nogil:

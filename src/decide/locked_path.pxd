@@ -39,7 +39,7 @@ cdef inline Verdict __fastcall judge(
         return UNDECIDED
     locked_keys.look(locked, views, policies, keys)
     for policy in range(policies):
-        wait = dispatch.wait(&views[policy], request.costs[policy], request.max_delay)
+        wait = dispatch.wait(&views[policy], request.costs[policy], request.max_delay, request.rank)
         if may_be_held:
             is_paused |= locked_keys.paused_for(table, locked, views[policy].rule, keys) != 0
             rank = request.rank if request.costs[policy] else 0
@@ -203,7 +203,7 @@ cdef inline bint usage(
         paused_for = locked_keys.paused_for(table, &locked, view.rule, keys)
         describe_one(outcome, view, 0, False, 1)
         outcome.policy, outcome.version, outcome.reason = policy, locked.version, POLICY
-        outcome.wait = max(dispatch.wait(view, 1, NEVER), paused_for)
+        outcome.wait = max(dispatch.wait(view, 1, NEVER, 0), paused_for)
         outcome.delay = 0 if outcome.wait else dispatch.delay(view.rule, view.state, locked.now)
         describe_pause(outcome, paused_for)
     locked_keys.leave(table, &locked, views, keys)

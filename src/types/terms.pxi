@@ -9,7 +9,8 @@ cdef class Terms:
     """How a decision is asked for.
 
     A leaky bucket whose delay is over `max_delay_ns` refuses for that long. A wait for a lock that outlasts `block_ns`
-    raises LockTimeout. `rank` is 0 unless the caller is a waiter, whom a claim of a lower rank refuses.
+    raises LockTimeout. `rank` is 0 unless the caller is a waiter, whom a claim of a lower rank refuses, and whose
+    wait for a place is not capped at a second.
     """
 
     cdef readonly bint consume

@@ -90,8 +90,9 @@ def test_a_follower_times_out_behind_other_keys_and_is_told_of_the_line(make, cr
     limiter = emptied(make(TokenBucket("1/s", burst=10, per_key=False)))
     calls = [crowd.acquire(limiter, "a"), crowd.acquire(limiter, "b", 10), crowd.acquire(limiter, "c", timeout=3)]
     crowd.run(until=12)
-    assert [call.ended for call in calls] == [1, 11, 3]
-    assert calls[2].result.retry_after == 9
+    assert [call.ended for call in calls[:2]] == [1, 11]
+    assert calls[2].ended <= 3  # It knows sooner if something wakes it.
+    assert calls[2].ended + calls[2].result.retry_after == 12
 
 
 @pytest.mark.parametrize(
@@ -302,6 +303,18 @@ def test_a_wait_for_a_place_lasts_until_its_timeout_or_the_holders(make, crowd, 
     assert [call.ended for call in calls] == [0.5, 5, 0, 0.5, 3]
     assert calls[1].result.allowed
     assert all(0 < call.result.retry_after <= 1 for call in calls[2:])
+
+
+def test_a_short_pause_does_not_end_a_wait_for_a_place(make, crowd):
+    limiter = make(Concurrency(1, timeout=600))
+    held = limiter.hit()
+    limiter.pause(seconds=3)
+    calls = [crowd.acquire(limiter, timeout=timeout) for timeout in (2, 10)]
+    crowd.run(until=1)
+    limiter.release(held)
+    crowd.run(until=4)
+    assert [call.ended for call in calls] == [0, 3]
+    assert (calls[0].result.retry_after, calls[0].result.decision.reason) == (3, "paused")
 
 
 def test_a_cancellation_during_a_leaky_delay_gives_back_the_place(make, tasks):

@@ -61,12 +61,12 @@ def test_what_another_process_gives_back_is_noticed(new, verb):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("policy", ["1/hour", Concurrency(1, timeout=3600)], ids=str)
+@pytest.mark.parametrize("policy", ["2/hour", Concurrency(2, timeout=3600)], ids=str)
 def test_idle_waiters_do_not_ask_and_share_one_thread(new, policy, monkeypatch):
     limiter, before, asks = new(policy), watchers(), []
 
     async def main():
-        assert all([await limiter.aio.hit(key) for key in range(50)])
+        assert all([await limiter.aio.hit(key, (2,)) for key in range(50)])
         waiters = [asyncio.create_task(limiter.aio.acquire(key)) for key in range(50)]
         await watched(limiter, 50)
         monkeypatch.setattr(calls, "decide_async", lambda *arguments: asks.append(arguments))
