@@ -24,22 +24,28 @@ class Throttle(ThrottleBase):
     def __call__(self, function: Function) -> Function:
         self._check(function)
         limiter, key, cost, timeout = self._limiter, self._key, self._cost, self._timeout
-        keyed, weighed = callable(key), callable(cost)
+        keyed, weighed, holds_places = callable(key), callable(cost), bool(limiter._backend.places)
 
-        def block(args: Any, kwargs: Any) -> Throttle:
-            own = key(*args, **kwargs) if keyed else key, cost(*args, **kwargs) if weighed else cost
-            return Throttle(limiter, *own, timeout)
-
-        def throttled(*args: Any, **kwargs: Any) -> Any:
-            with block(args, kwargs) if keyed or weighed else self:
+        def holding(*args: Any, **kwargs: Any) -> Any:
+            with self._for_call(args, kwargs):
                 return function(*args, **kwargs)
 
-        async def throttled_async(*args: Any, **kwargs: Any) -> Any:
-            async with block(args, kwargs) if keyed or weighed else self:
+        # With nothing to release, this is quicker than a block.
+        def paced(*args: Any, **kwargs: Any) -> Any:
+            limiter.acquire(key(*args, **kwargs) if keyed else key, cost(*args, **kwargs) if weighed else cost, timeout)
+            return function(*args, **kwargs)
+
+        async def holding_async(*args: Any, **kwargs: Any) -> Any:
+            async with self._for_call(args, kwargs) if keyed or weighed else self:
                 return await function(*args, **kwargs)
 
-        wrapper = throttled_async if is_async(function) else throttled
+        wrapper = holding_async if is_async(function) else holding if holds_places else paced
         return cast("Function", functools.wraps(function)(wrapper))
+
+    def _for_call(self, args: Any, kwargs: Any) -> "Throttle":
+        key = self._key(*args, **kwargs) if callable(self._key) else self._key
+        cost = self._cost(*args, **kwargs) if callable(self._cost) else self._cost
+        return Throttle(self._limiter, key, cost, self._timeout)
 
     def _check(self, function: object) -> None:
         """Fail where the function is defined, not at its first call."""

@@ -3,6 +3,7 @@
 
 cimport cython
 from cpython.object cimport PyObject
+from cpython.ref cimport Py_XINCREF
 
 
 cdef extern from "Python.h":
@@ -11,20 +12,37 @@ cdef extern from "Python.h":
         PyObject* frame = (PyObject*)PyEval_GetFrame();
         return frame ? frame : Py_None;
     }
+    #define fl_set_send(type, send) (((PyTypeObject*)(type))->tp_as_async->am_send = (sendfunc)(send))
     """
+    const int PYGEN_RETURN
     PyObject* calling_frame "fl_calling_frame"()
+    void set_send "fl_set_send"(object kind, int (*send)(PyObject*, PyObject*, PyObject**) noexcept)
 
 
 @cython.final
 @cython.internal
-cdef class Done:
-    """Awaiting it gives None at once, with no coroutine to build."""
+@cython.no_gc
+cdef class Ready:
+    """Awaiting it gives its value at once, at less cost than a coroutine's."""
+
+    cdef object value
 
     def __await__(self):
-        return EXHAUSTED
+        return EXHAUSTED if self.value is None else self
+
+    def __next__(self):
+        raise StopIteration(self.value)
 
 
-cdef object EXHAUSTED = iter(()), DONE_ALREADY = Done()
+cdef int send_ready(PyObject* ready, PyObject* sent, PyObject** result) noexcept:
+    """An interpreter that uses this slot needs no StopIteration."""
+    result[0] = <PyObject*>(<Ready>ready).value
+    Py_XINCREF(result[0])
+    return PYGEN_RETURN
+
+
+set_send(Ready, send_ready)
+cdef object EXHAUSTED = iter(()), NOTHING = Ready()
 
 
 cdef class ThrottleBase:
@@ -52,16 +70,21 @@ cdef class ThrottleBase:
             except Exception as failure:
                 self._log_failure(failure)
 
-    async def __aenter__(self):
+    def __aenter__(self):
         decision = self.try_acquire()
         if decision is None:
-            decision = await self._wait_async(self._limiter, self._key, self._cost, self._timeout)
-        return self.keep(decision)
+            return self._enter_slowly()
+        cdef Ready ready = Ready.__new__(Ready)
+        ready.value = self.keep(decision)
+        return ready
+
+    async def _enter_slowly(self):
+        return self.keep(await self._wait_async(self._limiter, self._key, self._cost, self._timeout))
 
     def __aexit__(self, kind, error, traceback):
         if self.held is not None and (decision := self.take()) is not None:
             return self._release_async(self._limiter, decision)
-        return DONE_ALREADY
+        return NOTHING
 
     @cython.final
     cdef inline try_acquire(self):
