@@ -1,5 +1,5 @@
 from collections.abc import Awaitable, Callable, Iterable, Iterator, MutableMapping
-from typing import Any, Final, Literal, Never, Self, final, overload
+from typing import Any, Final, Literal, Never, Self, TypeVar, final, overload
 
 from typing_extensions import disjoint_base
 
@@ -223,6 +223,13 @@ class LimiterBase:
     @overload
     def allow_many(self, keys: Keys, costs: BatchCosts = 1, *, at: Times | None = None) -> memoryview[bool]: ...
     def acquire(self, key: Key = "", cost: Cost = 1, timeout: Seconds | None = None) -> Decision: ...
+    def throttle(
+        self,
+        *,
+        key: Key | Callable[..., Key] = "",
+        cost: Cost | Callable[..., Cost] = 1,
+        timeout: Seconds | None = None,
+    ) -> Throttle: ...
     def release(self, decision: Decision) -> None: ...
     def using(self, *policies: Policy | str) -> Limiter: ...
     @property
@@ -246,10 +253,19 @@ class LimiterBase:
     def _forget_views(self) -> None: ...
 
 def adopt_methods(subclass: type[LimiterBase]) -> None: ...
+def set_throttle_hooks(
+    decorate_hook: Callable[[Throttle, Any], Any],
+    wait_hook: Callable[..., Awaitable[Decision]],
+    release_hook: Callable[[LimiterBase, Decision], Awaitable[None]],
+    log_hook: Callable[[Exception], None],
+) -> None: ...
 
-@disjoint_base
-class ThrottleBase:
-    def __new__(cls, limiter: LimiterBase, key: Any, cost: Any, timeout: Seconds | None) -> Self: ...
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+@final
+class Throttle:
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
+    def __call__(self, function: _Function) -> _Function: ...
     @property
     def _limiter(self) -> LimiterBase: ...
     @property

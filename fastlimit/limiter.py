@@ -1,4 +1,4 @@
-"""The Limiter. Its hot verbs (allow, hit, peek, allow_many, acquire, release and using) are the core's."""
+"""The Limiter. Its hot verbs (allow, hit, peek, allow_many, acquire, throttle, release and using) are the core's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from fastlimit.clock import ManualClock
 from fastlimit.memory import MemoryStore
 from fastlimit.policies import Policy, check_update, check_using, gather
 from fastlimit.store import Stats, Store
-from fastlimit.throttle import Throttle, is_async
+from fastlimit.throttle import is_async
 from fastlimit.urls import store_from_url
 from fastlimit.waiting.acquire import wait_in_thread
 from fastlimit.waiting.queue import WaitQueue
@@ -104,19 +104,6 @@ class Limiter(LimiterBase):
         if self._aio is None:
             self._aio = AsyncLimiter(self)
         return self._aio
-
-    def throttle(
-        self,
-        *,
-        key: Key | Callable[..., Key] = "",
-        cost: Cost | Callable[..., Cost] = 1,
-        timeout: Seconds | None = None,
-    ) -> Throttle:
-        """`acquire` as a decorator, or as a `with` or `async with` block that yields the Decision.
-
-        On a function, `key` and `cost` may be callables of its arguments.
-        """
-        return Throttle(self, key, cost, timeout)
 
     def usage(self, key: Key = "") -> tuple[Decision, ...]:
         """For each policy, what it alone would say to one more hit. Consumes nothing."""

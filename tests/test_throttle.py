@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import inspect
+import pickle
 import sys
 from contextlib import AsyncExitStack, ExitStack
 
@@ -254,3 +255,9 @@ def test_ctrl_c_never_keeps_a_place():
             except KeyboardInterrupt:
                 assert limiter.peek()
     """)
+
+
+def test_a_throttle_on_a_shared_store_can_be_pickled(shared_store):
+    limiter = Limiter("5/minute", name="pickled", store=shared_store())
+    with pickle.loads(pickle.dumps(limiter.throttle(key="k", cost=2))):
+        assert limiter.peek("k").remaining == 3

@@ -196,6 +196,13 @@ cdef class LimiterBase:
         decision = self.try_acquire(key, cost, timeout)
         return self.wait(self, key, cost, timeout) if decision is None else decision
 
+    def throttle(self, *, key="", cost=1, timeout=None):
+        """`acquire` as a decorator, or as a `with` or `async with` block that yields the Decision.
+
+        On a function, `key` and `cost` may be callables of its arguments.
+        """
+        return new_throttle(self, key, cost, timeout)
+
     def _try_acquire(self, key, cost, timeout):
         return self.try_acquire(key, cost, timeout)
 

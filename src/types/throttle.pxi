@@ -1,6 +1,8 @@
 # A `with` or `async with` block around `acquire`. Compiled code is not interrupted by signals, so Ctrl-C cannot come
 # between a place and the block that is to release it.
 
+from functools import partial
+
 cimport cython
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_XINCREF
@@ -22,6 +24,7 @@ cdef extern from "Python.h":
 @cython.final
 @cython.internal
 @cython.no_gc
+@cython.freelist(8)
 cdef class Ready:
     """Awaiting it gives its value at once, at less cost than a coroutine's."""
 
@@ -45,16 +48,40 @@ set_send(Ready, send_ready)
 cdef object EXHAUSTED = iter(()), NOTHING = Ready()
 
 
-cdef class ThrottleBase:
-    """The compiled part of Throttle, which supplies `_wait_async`, `_release_async` and `_log_failure`."""
+cdef object decorate, wait_async, release_async, log_failure
+
+
+def set_throttle_hooks(decorate_hook, wait_hook, release_hook, log_hook):
+    """All the Python that a Throttle calls."""
+    global decorate, wait_async, release_async, log_failure
+    decorate, wait_async, release_async, log_failure = decorate_hook, wait_hook, release_hook, log_hook
+
+
+cdef inline Throttle new_throttle(LimiterBase limiter, key, cost, timeout):
+    cdef Throttle throttle = Throttle.__new__(Throttle)
+    throttle._limiter, throttle._key, throttle._cost, throttle._timeout = limiter, key, cost, timeout
+    if limiter.backend().places:
+        throttle.held = {}
+    return throttle
+
+
+@cython.final
+@cython.freelist(8)
+cdef class Throttle:
+    """What `limiter.throttle()` returns. It can be reused, nested and shared, and releases its places on leaving."""
 
     cdef readonly LimiterBase _limiter
     cdef readonly object _key, _cost, _timeout
     cdef dict held  # the decisions of open blocks, by the frame that entered each; None if the limiter has no places
 
-    def __cinit__(self, LimiterBase limiter not None, key, cost, timeout):
-        self._limiter, self._key, self._cost, self._timeout = limiter, key, cost, timeout
-        self.held = {} if limiter.backend().places else None
+    def __init__(self):
+        raise TypeError("a Throttle comes from a Limiter's throttle")
+
+    def __reduce__(self):
+        return partial(self._limiter.throttle, key=self._key, cost=self._cost, timeout=self._timeout), ()
+
+    def __call__(self, function):
+        return decorate(self, function)
 
     def __enter__(self):
         cdef LimiterBase limiter = self._limiter
@@ -68,7 +95,7 @@ cdef class ThrottleBase:
             try:
                 self._limiter.release(decision)
             except Exception as failure:
-                self._log_failure(failure)
+                log_failure(failure)
 
     def __aenter__(self):
         decision = self.try_acquire()
@@ -79,20 +106,20 @@ cdef class ThrottleBase:
         return ready
 
     async def _enter_slowly(self):
-        return self.keep(await self._wait_async(self._limiter, self._key, self._cost, self._timeout))
+        return self.keep(await wait_async(self._limiter, self._key, self._cost, self._timeout))
 
     def __aexit__(self, kind, error, traceback):
         if self.held is not None and (decision := self.take()) is not None:
-            return self._release_async(self._limiter, decision)
+            return release_async(self._limiter, decision)
         return NOTHING
 
-    @cython.final
     cdef inline try_acquire(self):
+        if self._limiter is None:
+            self.__init__()
         if callable(self._key) or callable(self._cost):
-            raise TypeError("a block has no arguments to pass to a callable key or cost; give throttle the value itself")
+            raise TypeError("a block has no arguments to pass to a callable key or cost; give throttle the value")
         return self._limiter.try_acquire(self._key, self._cost, self._timeout)
 
-    @cython.final
     cdef inline keep(self, decision):
         if self.held is not None:
             frame = <object>calling_frame()
@@ -100,7 +127,6 @@ cdef class ThrottleBase:
                 self.held.setdefault(frame, []).append(decision)
         return decision
 
-    @cython.final
     cdef take(self):
         """A `with` statement leaves in the frame that it entered in, whichever thread or task runs that by then.
 
