@@ -73,6 +73,15 @@ def test_trio():
     assert (limiter.usage()[1].remaining, limiter._queue.lines) == (1, {})
 
 
+@pytest.mark.parametrize("verb", ["hit", "acquire"])
+def test_redis_under_trio_says_why_not_at_once(redis_store, verb):
+    trio = pytest.importorskip("trio")
+    limiter = Limiter("5/hour", name="trio", store=redis_store(on_error="allow"))
+    with pytest.raises(RuntimeError, match="asyncio loop"):
+        trio.run(getattr(limiter.aio, verb))
+    assert limiter.peek().remaining == 5
+
+
 def test_a_twisted_reactor_as_scrapy_has():
     pytest.importorskip("twisted")
     output = run_python("""

@@ -32,7 +32,13 @@ LoopId = tuple[int, asyncio.AbstractEventLoop]
 
 def loop_id() -> LoopId:
     """The process counts too: a forked child that ran its parent's loop would read the parent's replies."""
-    return os.getpid(), asyncio.get_running_loop()
+    try:
+        return os.getpid(), asyncio.get_running_loop()
+    except RuntimeError:
+        raise RuntimeError(
+            "a RedisStore's `aio` verbs need a running asyncio loop; under Twisted, install its asyncio reactor, "
+            "and under trio, call the blocking verbs in a thread"
+        ) from None
 
 
 class _Watchdog:
