@@ -472,9 +472,10 @@ def test_a_django_stream_that_middleware_replaces_frees_its_place(jobs):
 @pytest.mark.parametrize("adapter", ["django", "django-middleware", "drf"])
 @pytest.mark.parametrize("streams", [False, True])
 def test_a_sync_view_under_asgi_holds_its_place_after_its_client_leaves(jobs, adapter, streams):
-    go = threading.Event()
+    entered, go = threading.Event(), threading.Event()
 
     def view(request):
+        entered.set()
         go.wait(20)
         return StreamingHttpResponse(iter([b"a"])) if streams else HttpResponse()
 
@@ -487,7 +488,7 @@ def test_a_sync_view_under_asgi_holds_its_place_after_its_client_leaves(jobs, ad
 
     async def main():
         client = Client(django_app(ASGIHandler, *parts[adapter]))
-        await until(lambda: held(jobs) == 1)
+        await until(entered.is_set)
         client.leave()
         await asyncio.sleep(0.05)
         assert held(jobs) == 1
