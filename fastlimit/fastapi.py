@@ -3,19 +3,22 @@
 import inspect
 import json
 import re
+from collections.abc import AsyncIterator
+from contextlib import nullcontext
 from functools import partial
 from inspect import Parameter
 from types import SimpleNamespace, UnionType
-from typing import Annotated, Any, NamedTuple, Union, Unpack, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Self, Union, Unpack, cast, get_args, get_origin, get_type_hints
 
 from fastlimit._core import Decision, fields_of
 from fastlimit.asgi import App, problem_app, refuse
 from fastlimit.http.extras import needs
-from fastlimit.http.hits import hits_of, write_fields
+from fastlimit.http.hits import Hits, hits_of, write_fields
 from fastlimit.http.options import Limiters, Options, as_application, signature_of
 from fastlimit.http.places import Place
 from fastlimit.http.problems import EXCEEDED, Problem
 from fastlimit.http.request_limit import RequestLimit
+from fastlimit.limiter import Limiter
 
 with needs("fastapi"):
     from fastapi import Depends, HTTPException, Response, params
@@ -38,6 +41,7 @@ RESPONSES: dict[int | str, dict[str, Any]] = {
 }
 
 _SOLVED = "fastlimit.solved"  # in the scope: the values of the running RateLimit's own dependencies
+_NOTHING = nullcontext()
 _REQUEST_HINT = re.compile(r"\b(Request|WebSocket|HTTPConnection)\b")
 
 
@@ -53,6 +57,10 @@ class RateLimit(params.Depends):
     __hash__ = object.__hash__
     __repr__ = object.__repr__
 
+    def __new__(cls, limiter: object = None, **options: object) -> Self:
+        holds_nothing = cls is RateLimit and isinstance(limiter, Limiter) and not limiter._backend.places
+        return super().__new__(cast("type[Self]", _RateOnly) if holds_nothing else cls)
+
     def __init__(self, limiter: Limiters, **options: Unpack[Options]) -> None:
         super().__init__(self)
         given: dict[str, Any] = {"limiter": limiter, **options}
@@ -65,43 +73,58 @@ class RateLimit(params.Depends):
                 parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=Depends(dependency)))
                 given[name] = partial(_solved, name)
         self.__signature__ = inspect.Signature(parameters)
-        self._limit = RequestLimit(_respond, _adopt, given.pop("limiter"), blocking=False, **given)
+        self._limit = RequestLimit(
+            _Refused.of_problem, _Refused.of_response, given.pop("limiter"), blocking=False, **given
+        )
 
-    async def __call__(self, *, request: HTTPConnection, response: Response, **solved: Any) -> Decision | None:
-        limit, hits = self._limit, hits_of(request.scope)
+    async def __call__(
+        self, *, request: HTTPConnection, response: Response, **solved: Any
+    ) -> AsyncIterator[Decision | None]:
+        hits = hits_of(request.scope)
         request.scope[_SOLVED] = solved
-        outcome = await limit.check(request, hits)
-        if type(outcome) is Place:
-            # This stack ends the dependencies that yield. Being one of those would slow every request by 25 µs.
-            request.scope["fastapi_inner_astack"].push_async_exit(outcome)
-        elif outcome is not None:
-            # A dependency can answer only by raising, and add_exception_handler does nothing once the app runs.
-            handlers, _ = request.scope.get("starlette.exception_handlers", ({}, {}))
-            handlers[_Refused] = _send_refusal
-            raise _Refused(outcome.response, outcome.status, fields_of(hits))
-        write_fields(hits, response.headers)
-        return hits[limit].decision if limit in hits else None
+        outcome = await self._limit.check(request, hits)
+        async with outcome if type(outcome) is Place else _NOTHING:
+            yield _conclude(self._limit, outcome, hits, request, response)
 
 
-class _Refusal(NamedTuple):
-    response: Any
-    status: int
+class _RateOnly(RateLimit):
+    """It has no place to release, and FastAPI takes longer over a dependency that yields."""
+
+    async def __call__(  # type: ignore[override]
+        self, *, request: HTTPConnection, response: Response, **solved: Any
+    ) -> Decision | None:
+        hits = hits_of(request.scope)
+        request.scope[_SOLVED] = solved
+        return _conclude(self._limit, await self._limit.check(request, hits), hits, request, response)
 
 
-def _respond(problem: Problem) -> _Refusal:
-    return _Refusal(problem_app(problem), int(problem.status))
-
-
-def _adopt(response: object) -> _Refusal:
-    return _Refusal(as_application(response), int(EXCEEDED.status))
+def _conclude(
+    limit: RequestLimit, outcome: object, hits: Hits, request: HTTPConnection, response: Response
+) -> Decision | None:
+    if type(outcome) is _Refused:
+        # A dependency can answer only by raising, and add_exception_handler does nothing once the app runs.
+        handlers, _ = request.scope.get("starlette.exception_handlers", ({}, {}))
+        handlers[_Refused] = _send_refusal
+        outcome.headers = fields_of(hits)
+        raise outcome
+    write_fields(hits, response.headers)
+    return hits[limit].decision if limit in hits else None
 
 
 class _Refused(HTTPException):
     """An HTTPException, so that an application's own handler for the status takes precedence."""
 
-    def __init__(self, response: App, status: int, headers: dict[str, str]) -> None:
-        super().__init__(status, headers=headers)
-        self.response = response
+    def __init__(self, response: Any, problem: Problem) -> None:
+        super().__init__(int(problem.status))
+        self.response: App = response
+
+    @classmethod
+    def of_problem(cls, problem: Problem) -> Self:
+        return cls(problem_app(problem), problem)
+
+    @classmethod
+    def of_response(cls, response: object) -> Self:
+        return cls(as_application(response), EXCEEDED)
 
 
 async def _send_refusal(request: HTTPConnection, refused: _Refused) -> App:
