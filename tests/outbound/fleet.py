@@ -7,6 +7,7 @@ import random
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from threading import BrokenBarrierError
 
 import httpx2
 
@@ -24,13 +25,19 @@ def run_fleet(worker, *arguments, processes=4, on_start=lambda: None, method="sp
     with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
         ready = manager.Barrier(processes + 1, timeout=120)
         jobs = [pool.submit(_work, worker, ready, *arguments) for _ in range(processes)]
-        ready.wait()
+        with suppress(BrokenBarrierError):  # The worker that failed says why.
+            ready.wait()
         on_start()
         return [job.result() for job in jobs]
 
 
-def _work(worker, *arguments):
-    return asyncio.run(worker(*arguments))
+def _work(worker, ready, *arguments):
+    try:
+        with suppress(BrokenBarrierError):
+            return asyncio.run(worker(ready, *arguments))
+    except BaseException:
+        ready.abort()
+        raise
 
 
 def estimate(request):
@@ -74,8 +81,8 @@ def question(words):
 
 async def llm_worker(ready, caller, url, limiter, seconds, tasks):
     """It first calls a server of its own, since an SDK's first call takes a quarter of a second of a shared core."""
-    with serving(Llm(1, 1000, 1).handle) as own_url:
-        client, ask = caller(own_url, Limiter("1/s", "1000/s"))
+    with serving(Llm(1, 2 * MAX_TOKENS, 1).handle) as own_url:
+        client, ask = caller(own_url, Limiter("1/s", "1/s", store="null://"))
         async with client:
             await ask(**question(1))
     client, ask = caller(url, limiter)

@@ -159,6 +159,21 @@ async def test_a_bucket_allows_for_requests_that_a_later_one_overtook(clock):
     assert await server.receives(1 + 20)
 
 
+async def test_a_stale_reading_of_a_bucket_does_not_hold_back_those_who_know_better(shared_store, clock):
+    server = Scripted()
+    limiters = [Limiter("100000/s", name="api", store=shared_store(), clock=clock) for _ in range(2)]
+    stale, fresh = map(server.client, limiters)
+    await server.send(stale, 1)
+    await server.answer(0, bucket(100))
+    clock.advance(2)
+    await server.send(fresh, 1)
+    await server.answer(1, bucket(900))
+    await server.send(fresh, 110)
+    await server.send(stale, 5)
+    assert await server.receives(2 + 110 + 1)
+    assert limiters[1].peek("127.0.0.1")
+
+
 async def test_a_slow_reply_leaves_half_of_the_refill_since_to_other_users(clock):
     server = Scripted()
     client = server.client(Limiter("100000/s", clock=clock))

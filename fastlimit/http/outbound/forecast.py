@@ -63,8 +63,10 @@ class _Reading:
 
     def __init__(self, quota: Quota, ticket: Ticket, now: float) -> None:
         self.quota, self.ticket, self.expires = quota, ticket, now + quota.reset
-        is_ending = not quota.refill and quota.remaining < quota.low_mark  # Little is lost by trusting it to the end.
-        self.doubt_ends = self.expires if is_ending else now + _DOUBT
+        if quota.refill and quota.limit:  # Refunds that stay hidden for much of a bucket's period would be lost.
+            self.doubt_ends = now + min(_DOUBT, quota.limit / quota.refill / 8)
+        else:  # When little remains, little is lost by keeping to it until the reset.
+            self.doubt_ends = self.expires if quota.remaining < quota.low_mark else now + _DOUBT
         # The part of a bucket's refill that we cannot have. The server counted at some time during the request, and
         # other users have drawn on the bucket since.
         self.spilled = min(quota.refill * (now - ticket.time), quota.limit or 0) / 2
@@ -78,6 +80,8 @@ class _Reading:
         """As `Forecast.wait`."""
         quota, now, left = self.quota, ticket.time, self.left(ticket)
         if quota.refill and quota.limit:
+            if left < 0 and now >= self.doubt_ends:
+                return 0  # Other processes have sent more than this allows, so they have heard of refunds.
             self.spilled += max(left - quota.limit, 0)
             # A bucket loses nothing by being kept above empty, and then has room for jitter and for other users.
             short = ticket.cost + quota.low_mark - min(max(left, 0), quota.limit)
