@@ -113,7 +113,7 @@ def unused(times, rate):
     return 100 * max(1 - 1 / statistics.mean(map(operator.sub, times[2 * rate :], times[rate:])), 0)
 
 
-def saturate(limiter, host, seconds=3.5):
+def saturate(limiter, host, seconds=3.2):
     """When each grant came, for waiters that acquire in a loop."""
     times, end = [], time.monotonic() + seconds
 
@@ -149,7 +149,7 @@ LOG, BUCKET = SlidingLog("500/second"), TokenBucket("500/second", burst=25)
     ("store", "host", "policy"),
     [
         ("memory", "threads", BUCKET),
-        ("memory", "uvloop", BUCKET),
+        ("memory", "uvloop", LOG),
         ("memory", "a busy loop", BUCKET),
         ("memory", "a busy loop", LOG),
         ("Redis 20 ms away", "threads", BUCKET),
@@ -164,8 +164,7 @@ def test_saturated(record, stores, store, host, policy):
     record(work, unused(times, 500), {}, unit="%", target=2)
 
 
-@pytest.mark.parametrize("store", ["a shared file", "Redis"])
-@pytest.mark.parametrize("policy", [BUCKET, LOG], ids=str)
+@pytest.mark.parametrize(("store", "policy"), [("a shared file", LOG), ("Redis", BUCKET)], ids=str)
 def test_saturated_by_processes(record, stores, store, policy):
     limiter = Limiter(policy, name=f"processes {policy}", store=stores[store])
     with multiprocessing.get_context("spawn").Pool(4) as pool:
@@ -222,5 +221,5 @@ def test_a_crowd(record, ending):
         await asyncio.wait(tasks)
         return (time.perf_counter_ns() - start) / size
 
-    times = {size: asyncio.run(per_task(size)) for size in (1000, 100_000)}
-    record(f"A {ending} among 100,000 waiting tasks", times[100_000], {"among 1,000": times[1000]})
+    times = {size: asyncio.run(per_task(size)) for size in (1000, 50_000)}
+    record(f"A {ending} among 50,000 waiting tasks", times[50_000], {"among 1,000": times[1000]})

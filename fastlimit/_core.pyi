@@ -241,7 +241,7 @@ class LimiterBase:
     def _bind(
         self,
         backend: Backend,
-        new_queue: type[WaitQueue],
+        new_queue: Callable[[Backend], WaitQueue],
         wait: Callable[..., Decision],
         observer: Observer | None,
         queue: WaitQueue | None,

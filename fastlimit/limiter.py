@@ -1,7 +1,7 @@
 """The Limiter. Its hot verbs (allow, hit, peek, allow_many, acquire, throttle, release and using) are the core's."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastlimit import calls
 from fastlimit._checks import Seconds
@@ -15,8 +15,10 @@ from fastlimit.policies import Policy, check_update, check_using, gather
 from fastlimit.store import Stats, Store
 from fastlimit.throttle import is_async
 from fastlimit.urls import store_from_url
-from fastlimit.waiting.acquire import wait_in_thread
-from fastlimit.waiting.queue import WaitQueue
+from fastlimit.waiting.acquire import new_queue, wait_in_thread
+
+if TYPE_CHECKING:
+    from fastlimit.waiting.queue import WaitQueue
 
 Observer = Callable[["Limiter", Any, Decision], object]  # It gets the key as the caller gave it.
 
@@ -61,9 +63,9 @@ class Limiter(LimiterBase):
         name: str | None,
         store: Store | None,
         observer: Observer | None,
-        queue: WaitQueue | None = None,
+        queue: "WaitQueue | None" = None,
     ) -> None:
-        self._bind(backend, WaitQueue, wait_in_thread, observer, queue)
+        self._bind(backend, new_queue, wait_in_thread, observer, queue)
         self._name, self._store = name, store
         self._aio: AsyncLimiter | None = None
         self._views: dict[tuple[Policy, ...], Limiter] | None = None

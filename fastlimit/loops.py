@@ -4,7 +4,6 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 Resume = Callable[[], object]
@@ -12,9 +11,17 @@ Resume = Callable[[], object]
 _TICK = 0.001  # seconds; uvloop does not sleep at all for less than half of this
 
 
-@dataclass(slots=True, unsafe_hash=True)
 class Loop:
-    native: Any
+    __slots__ = ("native",)
+
+    def __init__(self, native: Any) -> None:
+        self.native = native
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Loop) and self.native is other.native
+
+    def __hash__(self) -> int:
+        return id(self.native)
 
     def is_running(self) -> bool:
         return True

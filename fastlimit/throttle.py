@@ -7,7 +7,8 @@ from typing import Any
 
 from fastlimit._core import Throttle, set_throttle_hooks
 from fastlimit.arguments import check_constants
-from fastlimit.waiting.acquire import log_failure, release_quietly_async, timeout_ns, wait_in_task
+from fastlimit.waiting.acquire import timeout_ns, wait_in_task
+from fastlimit.waiting.releasing import log_failure, release_quietly_async
 
 __all__ = ["Throttle", "is_async"]
 

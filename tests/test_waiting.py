@@ -5,6 +5,7 @@ import random
 import sys
 import threading
 import time
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -193,6 +194,7 @@ def test_ctrl_c_consumes_nothing_and_passes_the_turn_on():
 
 
 def test_an_interrupt_at_any_call_leaves_the_queue_working():
+    Limiter("1/s").acquire(timeout=Fraction(1))  # This loads the code.
     for step in range(1, 10_000):
         limiter = Limiter(TokenBucket("1/hour", burst=2))
         limiter.pause(seconds=0.05)
