@@ -261,3 +261,14 @@ def test_a_throttle_on_a_shared_store_can_be_pickled(shared_store):
     limiter = Limiter("5/minute", name="pickled", store=shared_store())
     with pickle.loads(pickle.dumps(limiter.throttle(key="k", cost=2))):
         assert limiter.peek("k").remaining == 3
+
+
+def test_entering_and_leaving_by_hand_can_be_made_tasks(places):
+    throttle = places.throttle()
+
+    async def main():
+        decision = await asyncio.ensure_future(throttle.__aenter__())
+        await asyncio.ensure_future(throttle.__aexit__(None, None, None))
+        return decision.remaining
+
+    assert (asyncio.run(main()), free(places)) == (2, 3)

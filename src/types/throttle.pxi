@@ -33,6 +33,9 @@ cdef class Ready:
     def __await__(self):
         return EXHAUSTED if self.value is None else self
 
+    def __iter__(self):
+        return self
+
     def __next__(self):
         raise StopIteration(self.value)
 
