@@ -8,7 +8,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from fastlimit import Limiter, RateLimitExceeded, TokenBucket
+from fastlimit import LeakyBucket, Limiter, RateLimitExceeded, TokenBucket
 from fastlimit.http import decision_of
 from fastlimit.httpx2 import AsyncRateLimitTransport, RateLimitTransport
 from tests.outbound.clients import status
@@ -174,6 +174,16 @@ async def test_a_stale_reading_of_a_bucket_does_not_hold_back_those_who_know_bet
     assert limiters[1].peek("127.0.0.1")
 
 
+async def test_more_is_kept_in_hand_of_a_bucket_that_others_have_drained(clock):
+    server = Scripted()
+    client = server.client(Limiter("100000/s", clock=clock))
+    await server.send(client, 1)
+    await server.answer(0, bucket(50))
+    clock.advance(160)
+    await server.send(client, 30)
+    assert await server.receives(1 + 10)
+
+
 async def test_a_slow_reply_leaves_half_of_the_refill_since_to_other_users(clock):
     server = Scripted()
     client = server.client(Limiter("100000/s", clock=clock))
@@ -203,6 +213,16 @@ async def test_a_timeout_behind_the_request_that_went_ahead_names_the_limiters_p
     with pytest.raises(RateLimitExceeded) as refusal:
         await client.get("/")
     assert (refusal.value.decision.policy, refusal.value.retry_after) == (limiter.policies[0], 1)
+
+
+async def test_a_request_that_goes_alone_takes_only_one_turn_of_a_leaky_bucket(clock):
+    server = Scripted()
+    client = server.client(Limiter(LeakyBucket("1/10s"), clock=clock))
+    await server.send(client, 1)
+    await server.answer(0, quota(5))
+    await server.send(client, 1)
+    clock.advance(10)
+    assert await server.receives(2)
 
 
 async def test_the_count_of_what_was_sent_may_start_again(clock):

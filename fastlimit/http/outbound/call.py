@@ -153,6 +153,8 @@ class Call:
                 await self._enter_turnstile()
             while True:
                 wait = await self._acquire(self._time_left())
+                if wait == 0 and not self._turnstile:  # If nobody is there, it can keep its permit.
+                    self._turnstile = route.gates._try_acquire(("turnstile", self._line), 1, None)
                 if self._turnstile and not wait:
                     self._is_probe = wait is not None  # Its reply says what the others may do, so they wait for that.
                     return

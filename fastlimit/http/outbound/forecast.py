@@ -76,7 +76,7 @@ class _Reading:
         refilled = self.quota.refill * (ticket.time - self.ticket.time) - self.spilled
         return self.quota.remaining + refilled - ticket.sent_since(self.ticket)
 
-    def wait(self, ticket: Ticket) -> float | None:
+    def wait(self, ticket: Ticket, *, is_crowded: bool) -> float | None:
         """As `Forecast.wait`."""
         quota, now, left = self.quota, ticket.time, self.left(ticket)
         if quota.refill and quota.limit:
@@ -84,7 +84,7 @@ class _Reading:
                 return 0  # Other processes have sent more than this allows, so they have heard of refunds.
             self.spilled += max(left - quota.limit, 0)
             # A bucket loses nothing by being kept above empty, and then has room for jitter and for other users.
-            short = ticket.cost + quota.low_mark - min(max(left, 0), quota.limit)
+            short = ticket.cost + quota.low_mark * (2 if is_crowded else 1) - min(max(left, 0), quota.limit)
             return None if short <= 1e-6 else max(min(short / quota.refill, self.expires - now), 0)
         if ticket.cost <= left:
             return None if ticket.cost + quota.low_mark <= left else 0  # The count may be out by a few.
@@ -102,6 +102,7 @@ class Forecast:
         self.units: frozenset[int] | None = None  # that the server reports on; None until it has replied
         self.paused_until = self.announced_until = 0.0
         self._readings: dict[tuple[int, int], list[_Reading]] = {}  # by place in a reply and unit, the latest last
+        self._is_crowded = False  # whether a bucket has been lower than we would have left it
         self._lock = threading.Lock()
 
     def wait(self, tickets: Tickets) -> float | None:
@@ -109,9 +110,11 @@ class Forecast:
         waits = []
         with self._lock:
             for (_, unit), readings in self._readings.items():
-                for reading in readings if unit in tickets else ():
-                    counts_for = inf if reading is readings[-1] else reading.doubt_ends - tickets[unit].time
-                    if counts_for > 0 and (wait := reading.wait(tickets[unit])) is not None:
+                if not (ticket := tickets.get(unit)):
+                    continue
+                for reading in readings:
+                    counts_for = inf if reading is readings[-1] else reading.doubt_ends - ticket.time
+                    if counts_for > 0 and (wait := reading.wait(ticket, is_crowded=self._is_crowded)) is not None:
                         waits.append(min(wait, counts_for))
         return max(waits, default=None)
 
@@ -125,6 +128,7 @@ class Forecast:
                 if (current := [reading for reading in readings if reading.expires > sent])
             }
             for place, (unit, quota) in enumerate(quotas):
+                self._is_crowded |= quota.refill > 0 and quota.remaining < quota.low_mark
                 if ticket := tickets.get(unit):
                     new, earlier = _Reading(quota, ticket, now), self._readings.get((place, unit), ())
                     left = new.left(ticket)
