@@ -221,7 +221,8 @@ class RedisBackend(Backend):
         _check((yield from self.router.send([self.router.on(each, b"UNLINK") for each in earlier])))
         here, there = self._holds(name, key)
         values = [label.join(layout.names.current(count.code, count.rule)) for count in own]
-        yield from self._changing([self._unlink(here, values), self._unlink(there, [])], topic_of(name, key))
+        twins = [label.join(layout.names.twin(count.code)) for count in own]
+        yield from self._changing([self._unlink(here, values), self._unlink(there, twins)], topic_of(name, key))
 
     def _unlink(self, holds: list[bytes], values: list[bytes]) -> Message:
         """Removes the last of the holds, and the values."""

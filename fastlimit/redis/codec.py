@@ -136,7 +136,8 @@ class Codec:
             opens = cost <= rule.limit and ms >= 1000 and not (rest or rule.segments or self.clock or self.tag)
             life = ms - 1 if opens else 0  # A key lasts through the millisecond of its expiry.
             arguments[1] += _LIFE.pack(life) + b"%d" % cost
-        call = script_for({count.rule.algorithm for count in counts}, self.hold_count, self.first_key, counter=counter)
+        algorithms, twins = {count.rule.algorithm for count in counts}, self.layout.names.reaches_twins
+        call = script_for(algorithms, self.hold_count, self.first_key, twins=twins, counter=counter)
         start = b"*%d\r\n%b%b" % (3 + len(self.patterns) + len(arguments), call, bulk(b"%d" % len(self.patterns)))
         return start, b"".join(map(bulk, arguments))
 

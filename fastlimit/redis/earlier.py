@@ -1,5 +1,6 @@
 """Starting a count from where it was before: in format 1, or before its limiter had a global budget.
 
+A script finds the latter by itself if it is on the same server. Otherwise the client must fetch it.
 The earlier value is copied and left alone, since older workers may still be counting in it.
 """
 

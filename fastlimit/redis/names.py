@@ -46,15 +46,15 @@ class Names:
     """A cluster or a proxy places a name by what is in its braces, and a script's names must be in one place.
 
     That is the key's label, unless the limiter has a global budget or several keys: then it is pinned to one place by
-    its own name.
+    its own name. A value's spread and pinned names are twins, and outside a cluster a script reaches both.
     """
 
-    def __init__(self, prefix: str, name: str, policies: tuple[Policy, ...]) -> None:
+    def __init__(self, prefix: str, name: str, policies: tuple[Policy, ...], *, is_cluster: bool) -> None:
         start = f"{prefix}:".encode("utf-8", "surrogatepass")
         own = short = quote(name[:_LONGEST_NAME], safe="", errors="surrogatepass").encode()
         if len(name) > _LONGEST_NAME:
             own += b"#" + identity(name, ())[:12].hex().encode()
-        self.keys = names_of(policies)
+        self.keys, self.reaches_twins = names_of(policies), not is_cluster
         self.tag = None if len(self.keys) == 1 and all(policy.per_key for policy in policies) else own
         self.spread_stem, self.pinned_stem = b"%b%b:{" % (start, own), b"%b{%b}" % (start, own)
         first = b"%b:%b" % (short, identity(name, policies)[:12].hex().encode())
@@ -66,6 +66,9 @@ class Names:
         if rule.is_global:
             return (self.pinned_stem + code,)
         return self.pinned(code) if self.tag else self.spread(code)
+
+    def twin(self, code: bytes) -> Pattern:
+        return self.spread(code) if self.tag else self.pinned(code)
 
     def holds(self, names: tuple[Name, ...], *, pinned: bool) -> list[Pattern]:
         """The values with these keys' pauses and claims, after a pinned limiter's one for its global budgets.

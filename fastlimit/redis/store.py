@@ -93,7 +93,8 @@ class RedisStore(Store):
         from fastlimit.redis.signals import Signals
 
         assert name
-        names, router = Names(self._prefix, name, policies), self._router
+        router = self._router
+        names = Names(self._prefix, name, policies, is_cluster=router.is_cluster)
         codec = Codec(Layout.new(names, policies, reader(clock)()), clock)
         pipeline = Pipeline(self._loops, _VALUES_PER_TRIP // len(policies), self._timeout)
         backend: Backend = RedisBackend(codec, router, self._threads, pipeline, Signals(names, router))

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from fastlimit import FixedWindow, LeakyBucket, Limiter, SlidingLog, SlidingWindow, TokenBucket
+from fastlimit import Concurrency, FixedWindow, LeakyBucket, Limiter, SlidingLog, SlidingWindow, TokenBucket
 from tests.helpers import each_kind, go_to, play
 
 
@@ -35,6 +35,46 @@ def test_policies_that_are_alike_go_by_their_order(process):
     process("10/minute", "1000/minute").allow(cost=(1, 600))
     later = process("5/second", "20/minute", TokenBucket("5/minute"), "900/minute")
     assert [later.allow(cost=cost) for cost in [(0, 20, 0, 0), (0, 0, 0, 301), (0, 19, 0, 300)]] == [False, False, True]
+
+
+MOVES = pytest.mark.parametrize(
+    "added", [SlidingLog("999/day", per="org"), SlidingLog("999/day", per_key=False)], ids=["a name", "a budget"]
+)
+
+
+@MOVES
+@each_kind()
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("verb", ["allow", "hit"])
+def test_counts_follow_deploys_and_rollbacks_between_spread_and_pinned(server, kind, added, first, verb):
+    daily, key = kind("6/300 days", per="user"), {"user": "a:{b}:c", "org": 1}
+    both = [Limiter(*each, name="a:b", store=f"{server.url}?prefix=x:y") for each in ([daily], [added, daily])]
+    for spent in range(6):
+        limiter = both[(first + spent) % 2]
+        assert limiter.usage(key)[-1].remaining == 6 - spent
+        assert getattr(limiter, verb)(key)
+    assert not any(getattr(limiter, verb)(key) for limiter in both)
+    both[1 - first].reset({"user": key["user"]})
+    assert [limiter.usage(key)[-1].remaining for limiter in both] == [6, 6]
+
+
+@MOVES
+@pytest.mark.parametrize("first", [0, 1])
+def test_places_are_shared_between_spread_and_pinned_workers(process, added, first):
+    places, key = Concurrency(2, 600, per="user"), {"user": "x" * 300, "org": 1}
+    one, other = [process(places), process(places, added)][:: 1 - 2 * first]
+    held = one.hit(key), other.hit(key)
+    assert all(held)
+    assert not any([one.hit(key), other.hit(key)])
+    other.release(held[1])
+    assert [bool(one.hit(key)), bool(other.hit(key))] == [True, False]
+
+
+def test_in_a_cluster_a_count_is_fetched_when_a_global_budget_is_added(cluster):
+    window, site = FixedWindow("5/hour"), FixedWindow("999/hour", per_key=False)
+    assert all(Limiter(window, name="a", store=cluster.url).allow_many(range(20), 4))
+    pinned = Limiter(window, site, name="a", store=cluster.url)
+    assert [pinned.allow(key) for key in [*range(20)] * 2] == [True] * 20 + [False] * 20
 
 
 def test_a_counter_follows_its_limiter_to_one_node(redis_store):
