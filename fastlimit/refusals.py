@@ -18,17 +18,18 @@ from fastlimit.wrapper import WrapperBackend
 _STRIKES = 3
 _SPAN_NS = SECOND // 10  # The strikes must fall within this, and a refusal is repeated for at most this.
 _MAX_KEYS = 4096
-_MAX_COSTS = 4  # for each key
+_MAX_CALLS = 4  # for each key
 _LONGEST_KEY = 1024  # bytes
+
+_Call = tuple[object, Costs]  # what stands for a limiter's numbers, and the costs
 
 
 class _Streak:
     """The recent refusals of one call. Whoever forgets it only drops it, so a reply that is on its way is lost too."""
 
-    __slots__ = ("numbers", "refusal", "strikes")
+    __slots__ = ("refusal", "strikes")
 
-    def __init__(self, numbers: object) -> None:
-        self.numbers = numbers
+    def __init__(self) -> None:
         self.strikes: tuple[int, ...] = ()  # when the last ones came
         # Until when it is repeated, its policy, limit and remaining, when its wait and its reset end, and its reason.
         self.refusal: tuple[int, Any, int, int, int, int, Any] = 0, None, 0, 0, 0, 0, None
@@ -40,7 +41,7 @@ class _Streaks:
     __slots__ = ("__weakref__", "are_linked", "by_key")
 
     def __init__(self) -> None:
-        self.by_key: dict[CallKeys, dict[Costs, _Streak]] = {}
+        self.by_key: dict[CallKeys, dict[_Call, _Streak]] = {}
         self.are_linked = False  # whether calls with different keys can share a count
 
     def forget(self, keys: CallKeys | None) -> None:
@@ -65,7 +66,7 @@ class RefusalsBackend(WrapperBackend):
         return RefusalsBackend(self.inner.using(policies), self.name)
 
     def allow(self, keys: CallKeys, costs: Costs) -> bool:
-        if (known := self.streaks.get(keys)) and (streak := known.get(costs)) and streak.numbers is self.numbers:
+        if (known := self.streaks.get(keys)) and (streak := known.get((self.numbers, costs))):
             # Only a whole decision says for how long a refusal holds.
             return self.now() >= streak.refusal[0] and self.decide(keys, costs, HIT).allowed
         if allowed := self.inner.allow(keys, costs):
@@ -75,7 +76,7 @@ class RefusalsBackend(WrapperBackend):
         return allowed
 
     def try_decide(self, keys: CallKeys, costs: Costs, terms: Terms) -> Decision | None:
-        if (known := self.streaks.get(keys)) and (streak := known.get(costs)) and streak.numbers is self.numbers:
+        if (known := self.streaks.get(keys)) and (streak := known.get((self.numbers, costs))):
             until, policy, limit, remaining, fits_at, reset_at, reason = streak.refusal
             if (now := self.now()) < until and terms is HIT:
                 wait, reset = fits_at - now if fits_at else FOREVER, reset_at - now if reset_at > now else 0
@@ -117,14 +118,14 @@ class RefusalsBackend(WrapperBackend):
 
     def _streak(self, keys: CallKeys, costs: Costs) -> _Streak:
         """A new one. When there is no room all are dropped, which costs each flood only a few more calls."""
-        streak = _Streak(self.numbers)
+        streak = _Streak()
         if sum(map(len, keys)) <= _LONGEST_KEY and not self.places:
             if len(self.streaks) >= _MAX_KEYS:
                 self.streaks.clear()
             known = self.streaks.setdefault(keys, {})
-            if len(known) >= _MAX_COSTS:
+            if len(known) >= _MAX_CALLS:
                 known.clear()
-            known[costs] = streak
+            known[self.numbers, costs] = streak
         return streak
 
     def _note(
@@ -132,7 +133,7 @@ class RefusalsBackend(WrapperBackend):
         keys: CallKeys,
         costs: Costs,
         decision: Decision,
-        known: dict[Costs, _Streak] | None,
+        known: dict[_Call, _Streak] | None,
         numbers: object,
         asked_at: int,
         *,
@@ -142,8 +143,8 @@ class RefusalsBackend(WrapperBackend):
         if decision or decision.reason == "store_error":
             self.streaks.pop(keys, None)
         elif is_hit:
-            now, streak = self.now(), known.get(costs) if known else None
-            if not streak or streak.numbers is not numbers:
+            now, streak = self.now(), known.get((numbers, costs)) if known else None
+            if not streak:
                 self._streak(keys, costs).strikes = (now,)
                 return
             strikes = streak.strikes = (*streak.strikes, now)[-_STRIKES:]

@@ -217,3 +217,12 @@ def test_resetting_one_name_acts_at_once_on_every_call_with_that_key(make):
     flood(limiter, {"user": 2, "org": "a"})
     limiter.reset({"org": "a"})
     assert limiter.allow({"user": 2, "org": "a"})
+
+
+def test_floods_on_one_key_with_different_numbers_are_each_remembered(make, round_trips):
+    limiter = make("2/hour")
+    views = limiter, limiter.using("1/hour")
+    limiter.allow(cost=2)
+    round_trips.clear()
+    assert [view.hit().limit for view in views * 50] == [2, 1] * 50
+    assert len(round_trips) == 6
