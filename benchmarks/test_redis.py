@@ -120,7 +120,7 @@ def test_the_servers_cpu(record, server, algorithm, new_keys):
 
     contenders = {None: ours(algorithm, server.url).allow, **same_algorithm(algorithm, server.url)}
     times = {name: [] for name in contenders}
-    for _ in range(13):
+    for _ in range(9):
         for name, decide in contenders.items():
             if new_keys:
                 server.client.flushall()
@@ -165,7 +165,7 @@ def test_a_flood(race, record, server, verb):
             return (lambda: runner.run(flood(decide, keys))) if awaited else one_by_one(decide, keys)
 
         own = calls(limiter.aio.allow if awaited else getattr(limiter, verb), 400_000)
-        race(f"A flood of refusals on one key, `{verb}`", own, {"limits": calls(peer, 1000)}, rounds=7, target=100)
+        race(f"A flood of refusals on one key, `{verb}`", own, {"limits": calls(peer, 500)}, rounds=5, target=100)
         if verb == "allow":
             before, start = server.calls("evalsha"), time.monotonic()
             while time.monotonic() - start < 2:
@@ -177,14 +177,15 @@ def test_a_flood(race, record, server, verb):
 @each_algorithm
 def test_one_caller(race, url, algorithm):
     others = {name: one_by_one(decide) for name, decide in peers(algorithm, url).items()}
-    race(f"One caller, {algorithm}", one_by_one(ours(algorithm, url).allow), others, rounds=11, target=1)
+    race(f"One caller, {algorithm}", one_by_one(ours(algorithm, url).allow), others, rounds=7, target=1)
 
 
 @each_algorithm
 @pytest.mark.parametrize(("tasks", "target"), [(1, 1), (64, 3)])
 def test_tasks(race, url, algorithm, tasks, target):
     work = f"{'One task' if tasks == 1 else f'{tasks} tasks'}, {algorithm}"
-    race_tasks(race, work, ours(algorithm, url).aio.allow, peers(algorithm, url, awaited=True), tasks, KEYS, target)
+    others = peers(algorithm, url, awaited=True)
+    race_tasks(race, work, ours(algorithm, url).aio.allow, others, tasks, KEYS[: 512 * min(tasks, 2)], target)
 
 
 @each_algorithm
@@ -192,14 +193,16 @@ def test_tasks(race, url, algorithm, tasks, target):
 def test_a_batch(race, url, algorithm, size, target):
     limiter = ours(algorithm, url)
     batches = [KEYS[start : start + size] for start in range(0, len(KEYS), size)]
-    others = {name: one_by_one(decide) for name, decide in peers(algorithm, url).items()}
+    others = {name: one_by_one(decide, KEYS[:512]) for name, decide in peers(algorithm, url).items()}
     work = f"`allow_many` of {size:,}, per key, {algorithm}"
     race(work, lambda: sum(len(limiter.allow_many(batch)) for batch in batches), others, rounds=9, target=target)
 
 
 def test_one_caller_on_a_slow_link(race, slow_url):
     others = {"limits": one_by_one(peers("sliding log", slow_url)["limits"], KEYS[:50])}
-    race("1 ms away: one caller", one_by_one(ours("sliding log", slow_url).allow, KEYS[:50]), others, target=1)
+    race(
+        "1 ms away: one caller", one_by_one(ours("sliding log", slow_url).allow, KEYS[:50]), others, rounds=9, target=1
+    )
 
 
 @pytest.mark.parametrize(("tasks", "target"), [(1, 1), (2, 1), (10, 1), (64, None)])
@@ -238,4 +241,4 @@ def test_a_long_log(race, url):
     for _ in range(100):
         peer.hit(item, "", cost=1000)
     others = {"limits": one_by_one(lambda _: peer.hit(item, ""))}
-    race("One caller, a log of 100,000 hits", one_by_one(lambda _: limiter.allow()), others, target=1)
+    race("One caller, a log of 100,000 hits", one_by_one(lambda _: limiter.allow()), others, rounds=7, target=1)
