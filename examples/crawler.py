@@ -34,7 +34,7 @@ def fetch(limiter: Limiter, host: str, path: str) -> str:
 def crawl(host: str) -> None:
     robots = RobotFileParser()
     robots.parse(fetch(hosts, host, "/robots.txt").splitlines())
-    count, seconds = robots.request_rate("mybot") or (1, robots.crawl_delay("mybot") or 1)
+    count, seconds = robots.request_rate("mybot") or (1, float(robots.crawl_delay("mybot") or 1))
     limiter = hosts.using(TokenBucket(Rate(count, seconds), burst=1))
     for number in range(3):
         fetch(limiter, host, f"/page/{number}")

@@ -29,11 +29,14 @@ async def provider(request: httpx2.Request) -> httpx2.Response:
 
 async def ask(client: AsyncOpenAI, prompt: str) -> int:
     """Returns the tokens used."""
-    messages = [{"role": "user", "content": prompt}]
-    raw = await client.chat.completions.with_raw_response.create(model="any", messages=messages, max_tokens=1000)
-    used = raw.parse().usage.total_tokens
-    await llm.aio.settle(decision_of(raw), (1, used))  # What was not used goes to the next in line at once.
-    return used
+    raw = await client.chat.completions.with_raw_response.create(
+        model="any", messages=[{"role": "user", "content": prompt}], max_tokens=1000
+    )
+    usage, decision = raw.parse().usage, decision_of(raw)
+    assert usage
+    assert decision
+    await llm.aio.settle(decision, (1, usage.total_tokens))  # What was not used goes to the next in line at once.
+    return usage.total_tokens
 
 
 async def main() -> None:
