@@ -12,11 +12,11 @@ from tests.waiting.simulation import MS, DistantStore, pass_time, saturate
 BUSY = {"step": 5 * MS, "turns": 1}
 
 
-def check(grants, rate):
+def check(grants, rate, share=0.97):
     """After the first second, a second's worth of permits takes a second, and calls return in order."""
     times = [grant.time for grant in grants for _ in range(grant.cost)]
     spans = [last - first for first, last in zip(times[rate:], times[2 * rate :], strict=False)]
-    assert len(spans) / sum(spans) >= 0.97
+    assert len(spans) / sum(spans) >= share
     numbers = [grant.number for grant in grants if grant.time > 1]
     assert numbers == sorted(numbers)
 
@@ -29,6 +29,12 @@ def test_a_distant_store(policy):
     grants = saturate([policy], store)
     check(grants, 500)
     assert store.calls.total() < 1.5 * len(grants)
+
+
+@pytest.mark.parametrize("tasks", [40, 200])
+def test_a_distant_logs_permits_are_taken_as_they_come_back(tasks):
+    """They come back in clumps, as they were taken, which no single answer shows."""
+    check(saturate(["500/s"], DistantStore(), tasks=tasks), 500, share=0.995)
 
 
 def test_many_keys_at_a_distant_global_budget():
