@@ -53,4 +53,4 @@ cdef long long read_cost(cost) except -1:
 
 
 cdef tuple cost_tuple(const uint64_t* costs, Py_ssize_t policy_count):
-    return tuple([costs[policy] for policy in range(policy_count)])
+    return (costs[0],) if policy_count == 1 else tuple([costs[policy] for policy in range(policy_count)])

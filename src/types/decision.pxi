@@ -140,7 +140,7 @@ def make_decision(policy, limit, remaining, wait_ns, reset_ns, delay_ns, ticket=
     """For backends written in Python. A wait of 0 means allowed, and one of FOREVER that the cost can never fit."""
     cdef Decision decision = Decision.__new__(Decision)
     decision.policy, decision._ticket = policy, ticket
-    cdef int cause = REASONS.index(reason)
+    cdef int cause = 0 if reason is REASONS[0] else REASONS.index(reason)
     decision.outcome = Outcome(0, limit, remaining, wait_ns, reset_ns, delay_ns, 0, <Reason>cause, NULL)
     return decision
 
