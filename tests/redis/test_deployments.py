@@ -7,7 +7,7 @@ import shutil
 import socket
 import subprocess
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import pytest
@@ -84,7 +84,8 @@ def test_a_sharded_service_behind_a_plain_url():
     with Server("cluster-enabled yes") as node:
         Cluster.tell(node, "ADDSLOTS", *range(16384))
         eventually(lambda: b"cluster_state:ok" in Cluster.tell(node, "INFO"))
-        limiter = Limiter("3/hour", TokenBucket("5/day"), name="a", store=f"{node.url}?timeout=20")
+        url = f"{node.url}?timeout=20"
+        limiter = Limiter("3/hour", TokenBucket("5/day"), name="a", store=url)
 
         async def main():
             hits = await asyncio.gather(*(limiter.aio.hit(key) for key in [*range(50)] * 2))
@@ -97,6 +98,20 @@ def test_a_sharded_service_behind_a_plain_url():
         assert node.client.dbsize() == 98
         limiter.clear()
         assert node.client.dbsize() == 0
+        window = FixedWindow("3/hour", per="user")
+        spread, pinned = (Limiter(window, *more, name="b", store=url) for more in ([], ["9/hour per org"]))
+        assert [each.allow({"user": 1, "org": 1}) for each in (spread, pinned) * 2] == [True] * 3 + [False]
+
+
+def test_a_node_that_refuses_a_twins_name_still_decides(cluster):
+    """Without ?cluster=true the script tries the name, as it would on a sharded service."""
+    policies = FixedWindow("1/hour", per="user"), "50/hour per org"
+    answers = []
+    for node in cluster.nodes:
+        limiter = Limiter(*policies, name="a", store=f"{node.url}?timeout=20")
+        with suppress(StoreError):  # The limiter is on one of them.
+            answers += [limiter.allow({"user": user, "org": 1}) for user in [*range(5)] * 2]
+    assert answers == [True] * 5 + [False] * 5
 
 
 def test_a_cluster_taken_for_one_server_says_so(cluster):
