@@ -4,24 +4,15 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 Resume = Callable[[], object]
 
 _TICK = 0.001  # seconds; uvloop does not sleep at all for less than half of this
 
 
-class Loop:
-    __slots__ = ("native",)
-
-    def __init__(self, native: Any) -> None:
-        self.native = native
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Loop) and self.native is other.native
-
-    def __hash__(self) -> int:
-        return id(self.native)
+class Loop(NamedTuple):
+    native: Any
 
     def is_running(self) -> bool:
         return True

@@ -1,7 +1,8 @@
 """The ways into waiting. The rest of it loads when it is first needed, which keeps `import fastlimit` quick."""
 
 import math
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from functools import cache
 from typing import TYPE_CHECKING
 
 from fastlimit._checks import Seconds, nanoseconds
@@ -23,13 +24,18 @@ def new_queue(backend: Backend) -> "WaitQueue":
     return WaitQueue(backend)
 
 
-def wait_in_thread(limiter: LimiterBase, key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
-    from fastlimit.waiting import running
+@cache
+def _running() -> tuple[Callable[..., Decision], Callable[..., Awaitable[Decision]]]:
+    from fastlimit.waiting.running import in_task, in_thread
 
-    return running.in_thread(limiter, key, cost, timeout_ns(timeout))
+    return in_thread, in_task
+
+
+def wait_in_thread(limiter: LimiterBase, key: Key, cost: Cost, timeout: Seconds | None) -> Decision:
+    in_thread, _ = _running()
+    return in_thread(limiter, key, cost, timeout_ns(timeout))
 
 
 def wait_in_task(limiter: LimiterBase, key: Key, cost: Cost, timeout: Seconds | None) -> Awaitable[Decision]:
-    from fastlimit.waiting import running
-
-    return running.in_task(limiter, key, cost, timeout_ns(timeout))
+    _, in_task = _running()
+    return in_task(limiter, key, cost, timeout_ns(timeout))

@@ -148,10 +148,15 @@ class Line:
             self.costs = tuple(map(add, self.costs, waiter.call.costs))
 
     def discard(self, waiter: Waiter) -> None:
-        if _remove(self.waiting, waiter):
-            self.costs = tuple(map(sub, self.costs, waiter.call.costs))
-        elif not _remove(self.asking, waiter):
-            _remove(self.leaving, waiter)
+        rank = waiter.rank
+        for group in self.leaving, self.asking, self.waiting:
+            if group and group[0].rank <= rank <= group[-1].rank:
+                place = 0 if group[0] is waiter else bisect_left(group, rank, key=_rank)
+                if group[place] is waiter:
+                    del group[place]
+                    if group is self.waiting:
+                        self.costs = tuple(map(sub, self.costs, waiter.call.costs))
+                    return
 
     def recount(self) -> None:
         self.costs = tuple(sum(each.call.costs[index] for each in self.waiting) for index in range(len(self.costs)))
@@ -230,12 +235,3 @@ class Line:
 
     def _asked_since(self, forecast: Forecast) -> int:
         return self.mark.asked_costs[forecast.index] - self.basis.asked_costs[forecast.index]
-
-
-def _remove(group: list[Waiter], waiter: Waiter) -> bool:
-    if not group or group[-1].rank < waiter.rank:
-        return False
-    place = 0 if group[0] is waiter else bisect_left(group, waiter.rank, key=_rank)
-    if is_there := group[place] is waiter:
-        del group[place]
-    return is_there

@@ -11,6 +11,7 @@ from fastlimit.clock import ManualClock, reader
 from fastlimit.loops import Loop, Resume, need_loop, running_loop
 
 _LONGEST_SLEEP = 3600.0
+_ALREADY_WOKEN = suppress(RuntimeError)
 
 
 class Sleep(NamedTuple):
@@ -18,6 +19,7 @@ class Sleep(NamedTuple):
 
 
 Sleeps = Generator[Sleep, object, None]
+_UNTIL_WOKEN = Sleep(None)
 
 
 class Sleeper:
@@ -32,14 +34,14 @@ class Sleeper:
     def until(self, time: int, clock: ManualClock | None) -> Sleeps:
         """A wake-up ends this sooner, so the caller must look again afterwards."""
         if time >= FOREVER:
-            yield Sleep(None)
+            yield _UNTIL_WOKEN
         elif clock is None:
             yield Sleep(min(max(time - now_ns(), 0) / SECOND, _LONGEST_SLEEP))
         else:
             try:
                 clock._alarms[self.wake] = time
                 if clock.now_ns < time:
-                    yield Sleep(None)
+                    yield _UNTIL_WOKEN
             finally:
                 clock._alarms.pop(self.wake, None)
 
@@ -59,7 +61,7 @@ class ThreadSleeper(Sleeper):
         self._asleep.acquire()
 
     def wake(self) -> None:
-        with suppress(RuntimeError):  # It has been woken already.
+        with _ALREADY_WOKEN:
             self._asleep.release()
 
     def sleep(self, seconds: float | None) -> None:
