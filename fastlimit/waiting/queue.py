@@ -51,6 +51,7 @@ class WaitQueue(WaitQueueBase):
         _queues.add(self)
 
     def start_afresh(self) -> None:
+        self.process = os.getpid()
         # It is reentrant, since a signal handler or the collector may come in while it is held.
         self.lock = threading.RLock()
         self.lines: dict[LineName, Line] = {}
@@ -103,7 +104,7 @@ class WaitQueue(WaitQueueBase):
                     ahead.append(line)
             waiter.overlaps, waiter.due = bool(ahead), 0
             waiter.marks = {line: line.note_ask(waiter, now) for line in self._lines_for(waiter)}
-            for line in dict.fromkeys(waiter.lines + ahead):
+            for line in dict.fromkeys(waiter.lines + ahead) if ahead else waiter.lines[:]:
                 self._join(waiter, line, line.asking)
                 if self.overlaps:
                     line.call_forward(now - self.margin)
@@ -129,9 +130,11 @@ class WaitQueue(WaitQueueBase):
             self._advance([line for line in waiter.lines if line.asking or line.head is not waiter])
 
     def lets_go(self, waiter: Waiter, *, at_once: bool = False) -> bool:
-        """If the waiter has a grant and it is its turn to return, it leaves."""
+        """If the waiter has a grant, nothing to undo, and its turn to return, it leaves."""
         with self.lock:
-            if goes := bool(waiter.grant) and (at_once or not waiter.lines or waiter.is_first_to_leave()):
+            if not waiter.grant or waiter.surplus:
+                return False
+            if goes := at_once or not waiter.lines or waiter.is_first_to_leave():
                 self.leave(waiter)
             return goes
 

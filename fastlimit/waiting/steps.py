@@ -1,6 +1,7 @@
 """One `acquire` that has to wait, as steps that a thread or a task carries out."""
 
 from collections.abc import Generator
+from operator import attrgetter, le
 from typing import Any, NamedTuple, TypeVar
 
 from fastlimit._checks import SECOND
@@ -19,6 +20,8 @@ from fastlimit.waiting.spacing import LATE_NS
 _GRACE_NS = SECOND // 10
 _GRACE_STEP = 0.001
 
+_limit = attrgetter("limit")
+
 
 class Decide(NamedTuple):
     terms: Terms
@@ -36,11 +39,12 @@ Steps = Generator[Step, Any, Result]
 
 
 class Wait:
-    __slots__ = ("claimant", "deadline", "grace_ends", "known", "queue", "waiter")
+    __slots__ = ("claimant", "deadline", "grace_ends", "known", "process", "queue", "waiter")
 
     def __init__(self, queue: WaitQueue, call: Call, sleeper: Sleeper, timeout_ns: int) -> None:
         self.queue, self.waiter = queue, Waiter(call, sleeper, queue.new_rank())
         self.deadline = min(queue.now() + timeout_ns, FOREVER)
+        self.process = queue.process
         self.grace_ends = None if timeout_ns else 0
         self.known: Decision | None = None  # its last refusal, or a peek
         self.claimant: Claimant | None = None
@@ -62,6 +66,8 @@ class Wait:
         """Leave nothing behind. This can be run again, if it is itself interrupted."""
         waiter = self.waiter
         self.queue.leave(waiter, was_interrupted=was_interrupted)
+        if self.process != self.queue.process:
+            return  # This is a forked child's copy of the wait. The parent still has the use of its grant.
         for hit in filter(None, (waiter.answer, waiter.grant, waiter.surplus)):
             yield Undo(hit)
         if self.claimant:
@@ -76,7 +82,9 @@ class Wait:
         while True:
             if (hold := queue.turn(waiter)) is None:
                 yield from self._ask()
-            elif not (waiter.surplus or (waiter.grant and queue.lets_go(waiter))):
+            elif waiter.grant and queue.lets_go(waiter):
+                return waiter.grant
+            elif not waiter.surplus:
                 yield from self._rest(hold)
             if waiter.surplus:
                 yield Undo(waiter.surplus)
@@ -192,7 +200,7 @@ class Wait:
 
     def _may_ever_fit(self) -> bool:
         call = self.waiter.call
-        return all(cost <= policy.limit for policy, cost in zip(call.backend.policies, call.costs, strict=True))
+        return all(map(le, call.costs, map(_limit, call.backend.policies)))
 
     def _index_of(self, decision: Decision) -> int:
         try:

@@ -76,6 +76,7 @@ cdef class Throttle:
     cdef readonly LimiterBase _limiter
     cdef readonly object _key, _cost, _timeout
     cdef dict held  # the decisions of open blocks, by the frame that entered each; None if the limiter has no places
+    cdef uint64_t forks  # the count when `held` was last used
 
     def __init__(self):
         raise TypeError("a Throttle comes from a Limiter's throttle")
@@ -127,8 +128,15 @@ cdef class Throttle:
         if self.held is not None:
             frame = <object>calling_frame()
             with cython.critical_section(self):
+                self.drop_inherited()
                 self.held.setdefault(frame, []).append(decision)
         return decision
+
+    cdef inline drop_inherited(self):
+        """A forked child must not release places that its parent is still using."""
+        if self.forks != system.forks:
+            self.forks = system.forks
+            self.held.clear()
 
     cdef take(self):
         """A `with` statement leaves in the frame that it entered in, whichever thread or task runs that by then.
@@ -139,6 +147,7 @@ cdef class Throttle:
         cdef Py_ssize_t index = -1
         frame = <object>calling_frame()
         with cython.critical_section(self):
+            self.drop_inherited()
             if not self.held:
                 return None
             if frame not in self.held:

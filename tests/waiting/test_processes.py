@@ -138,6 +138,36 @@ def test_a_forked_child_gets_its_own_watcher_and_neither_delays_an_exit(url):
     )
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_forked_child_gives_back_nothing_of_its_parents(tmp_path):
+    """The child unwinds a block, and drops a wait that is sitting out a leaky bucket's delay."""
+    run_python(
+        """
+        import asyncio, os, sys
+        from fastlimit import Concurrency, LeakyBucket, Limiter
+
+        policies = LeakyBucket("1/hour", capacity=5), "10/hour", Concurrency(5, timeout=600)
+        limiter = Limiter(*policies, name="inherited", store=sys.argv[1])
+
+        async def main():
+            with limiter.throttle():
+                task = asyncio.create_task(limiter.aio.acquire())
+                while not (limiter._queue and limiter.usage("")[2].remaining == 3):
+                    await asyncio.sleep(0.01)
+                if is_parent := os.fork():
+                    assert os.wait()[1] == 0
+                    assert [each.remaining for each in limiter.usage("")[1:]] == [8, 3]
+                else:
+                    task.get_coro().close()
+            if not is_parent:
+                os._exit(0)
+
+        asyncio.run(main())
+        """,
+        f"shared://{tmp_path}",
+    )
+
+
 @pytest.mark.parametrize("policy", ["100/s", TokenBucket("100/s")], ids=str)
 def test_a_large_cost_is_served_within_two_periods(new, clock, policy):
     large, small = new(policy, clock=clock), new(policy, clock=clock)
