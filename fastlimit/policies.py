@@ -309,7 +309,10 @@ def _pairs(verb: str, old: tuple[Policy, ...], new: tuple[Policy, ...]) -> list[
     pairs = list(zip(old, new, strict=True))
     for before, after in pairs:
         if _kind(before) != _kind(after):
-            raise ValueError(f"{verb} cannot put {after} in place of {before}: only the numbers may differ")
+            raise ValueError(
+                f"{verb} cannot put {after} in place of {before}: only the numbers may differ. "
+                f"Give a {type(before).__name__} with the same keywords"
+            )
     return pairs
 
 
