@@ -12,6 +12,7 @@ __all__ = ["AsyncRateLimitTransport", "RateLimitTransport"]
 class RateLimitTransport(transports.Transport[httpx.Request, httpx.Response, httpx.BaseTransport], httpx.BaseTransport):
     """Acquires before each request that `transport` sends, and follows the limits in the server's headers."""
 
+    _request = httpx.Request
     _default_transport = httpx.HTTPTransport
     _body = type("Body", (transports.Body, httpx.SyncByteStream), {})
 
@@ -21,5 +22,6 @@ class AsyncRateLimitTransport(
 ):
     """RateLimitTransport for an AsyncClient."""
 
+    _request = httpx.Request
     _default_transport = httpx.AsyncHTTPTransport
     _body = type("AsyncBody", (transports.AsyncBody, httpx.AsyncByteStream), {})

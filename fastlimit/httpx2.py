@@ -14,6 +14,7 @@ class RateLimitTransport(
 ):
     """Acquires before each request that `transport` sends, and follows the limits in the server's headers."""
 
+    _request = httpx2.Request
     _default_transport = httpx2.HTTPTransport
     _body = type("Body", (transports.Body, httpx2.SyncByteStream), {})
 
@@ -23,5 +24,6 @@ class AsyncRateLimitTransport(
 ):
     """RateLimitTransport for an AsyncClient."""
 
+    _request = httpx2.Request
     _default_transport = httpx2.AsyncHTTPTransport
     _body = type("AsyncBody", (transports.AsyncBody, httpx2.AsyncByteStream), {})

@@ -70,6 +70,7 @@ class AsyncBody:
 class _Transport(Generic[Request, Response, Inner]):
     _default_transport: ClassVar[Callable[[], Any]]
     _body: ClassVar[type[Body | AsyncBody]]
+    _request: ClassVar[type]
 
     def __init__(
         self,
@@ -83,6 +84,12 @@ class _Transport(Generic[Request, Response, Inner]):
     ) -> None:
         self._pacer: Pacer[Request] = Pacer(limiter, key, cost, timeout, follow, host=_host)
         self._transport: Inner = transport or type(self)._default_transport()
+
+    def _check(self, request: object) -> None:
+        """The two libraries look alike, and each fails with a bare AssertionError on the other's streams."""
+        if not isinstance(request, self._request):
+            library = type(request).__module__.partition(".")[0]
+            raise TypeError(f"a client of {library} needs the transport from fastlimit.{library}")
 
     async def _send(self, request: Request, call: Call, send: Callable[[Request], Any], trace: Any) -> Response:
         extensions = request.extensions
@@ -100,6 +107,7 @@ class _Transport(Generic[Request, Response, Inner]):
 
 class Transport(_Transport[Request, Response, Inner]):
     def handle_request(self, request: Request) -> Response:
+        self._check(request)
         call, traced = self._pacer.call(in_thread, request), request.extensions.get("trace")
 
         def trace(event: str, details: object) -> None:
@@ -119,6 +127,7 @@ class Transport(_Transport[Request, Response, Inner]):
 
 class AsyncTransport(_Transport[Request, Response, Inner]):
     async def handle_async_request(self, request: Request) -> Response:
+        self._check(request)
         call, traced = self._pacer.call(in_task, request), request.extensions.get("trace")
 
         async def trace(event: str, details: object) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import pickle
 from contextlib import AsyncExitStack, suppress
 
+import httpx
 import httpx2
 import pytest
 import requests
@@ -293,6 +294,16 @@ def test_misuse_fails_at_start_up(adapter):
     ]:
         with pytest.raises(error, match=message):
             adapter(limiter, **options)
+
+
+@pytest.mark.parametrize(("library", "other"), [(httpx, fastlimit.httpx2), (httpx2, fastlimit.httpx)])
+async def test_the_other_librarys_transport_names_the_right_one(echo, library, other):
+    budget, message = Limiter("1/hour"), f"from fastlimit.{library.__name__}$"
+    with pytest.raises(TypeError, match=message):
+        library.Client(transport=other.RateLimitTransport(budget)).get(echo.url())
+    with pytest.raises(TypeError, match=message):
+        await library.AsyncClient(transport=other.AsyncRateLimitTransport(budget)).get(echo.url())
+    assert budget.allow(HOST)
 
 
 def test_retries_that_would_escape_the_limit_are_refused():
