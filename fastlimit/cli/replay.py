@@ -35,6 +35,8 @@ def run(
 ) -> None:
     # Polars puts in a handler of its own, under which Ctrl-C cannot end a wait for input.
     signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))
+    if "per" in more:
+        raise Failure('put quotes around a rate that has spaces, as in "100 per minute"')
     logs = [log, *filter(_is_log, more)]
     try:
         candidates = [Candidate.parse(text) for text in more if not _is_log(text)]

@@ -8,6 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
+from uuid import uuid4
 
 from fastlimit._core import Decision
 from fastlimit.cli.terminal import Failure, say, tabulate
@@ -26,12 +27,24 @@ class ServiceKey:
         tabulate(["Policy", "Remaining", "Next hit", "All back"], map(_row, decisions))
 
     def reset(self) -> None:
+        is_new = self._is_new()
         self.limiter.reset(self.key)
-        say(f"Reset {self.key!r}.")
+        say(f"Found no count or pause for {self.key!r}. Check its spelling." if is_new else f"Reset {self.key!r}.")
 
     def pause(self, seconds: float) -> None:
         self.limiter.pause(self.key, seconds=seconds)
         say(f"Paused {self.key!r} for at least {_duration(seconds)}.")
+
+    def _is_new(self) -> bool:
+        """Whether the key has nothing to reset. Otherwise a mistyped one would look like a ban that was lifted."""
+        key = self.key
+        if isinstance(key, dict):  # `usage` needs every name, so the others get a key that nobody has.
+            key = {name: uuid4() for name in self.limiter._backend.names if name} | key
+        try:
+            usage = self.limiter.usage(key)
+        except StoreError:  # A value that cannot be read can still be reset.
+            return False
+        return all(each and not each.reset_after for each in usage if each.policy.per_key)
 
 
 @contextmanager
@@ -45,14 +58,15 @@ def find(target: str, words: Sequence[str], *, app_dir: str, as_tuple: bool) -> 
 
 def _import(target: str, app_dir: str) -> Limiter:
     module, _, attribute = target.partition(":")
-    if not (module and attribute):
+    if not (module and attribute) or "/" in module:
         raise Failure(f"expected a module and its limiter, as in app.limits:login, not {target!r}")
     sys.path.insert(0, app_dir)
     try:
         with redirect_stdout(sys.stderr):
             limiter = pkgutil.resolve_name(target)
     except Exception as error:  # The service's own code runs here.
-        raise Failure(f"cannot import {target}: {type(error).__name__}: {error}") from error
+        hint = ". Name the module without .py" if module.endswith(".py") else ""
+        raise Failure(f"cannot import {target}: {type(error).__name__}: {error}{hint}") from error
     if not isinstance(limiter, Limiter):
         raise Failure(f"{target} is a {type(limiter).__name__}, not a Limiter")
     if limiter._store and limiter._store._is_off:

@@ -43,6 +43,10 @@ def test_each_candidate_refuses_what_a_sliding_log_would(replay):
         }
 
 
+def test_a_rate_with_spaces_needs_quotes(replay):
+    assert "quotes" in replay.error(access_line(), "10/second", "per", "user")
+
+
 def test_a_name_counts_by_its_field(replay):
     rows = [(time, key, f"org{int(key[1:]) % 3}", "10.0.0.1") for time, key in traffic(1000, clients=30, seconds=60)]
     log = table(rows, "time,user,org,ip")

@@ -68,6 +68,21 @@ def test_named_keys(service):
     assert app.limiter.peek({"user": "other", "org": "acme"}).reason == "paused"
 
 
+def test_a_mistyped_key_does_not_pass_for_a_lifted_ban(service):
+    app = service("'5/hour per user; 9/hour per org', FixedWindow('99/hour', per_key=False)")
+    assert app.limiter.allow({"user": "ann", "org": "acme"})
+    app.limiter.pause({"user": "bob"}, seconds=900)
+    assert [app.do("reset", f"user={user}").split()[0] for user in ("ann", "bob", "bbo")] == ["Reset", "Reset", "Found"]
+
+
+def test_a_tenants_own_numbers_are_shown_through_using(service):
+    app = service("'1/hour'")
+    assert app.limiter.using("50/hour").allow("acme", 8)
+    with (app.directory / "app" / "limits.py").open("a") as module:
+        module.write("login = login.using('50/hour')\n")
+    assert "42 of 50" in app.do("usage", "acme")
+
+
 def test_places_are_shown_and_reset(service):
     app = service("Concurrency(2, timeout=600)")
     assert app.limiter.hit("ann")
@@ -133,6 +148,8 @@ def test_a_store_that_is_down_is_an_error_whatever_its_on_error(tmp_path, words)
     ("target", "cause"),
     [
         ("app", "as in app.limits:login"),
+        ("app/limits.py:login", "as in app.limits:login"),
+        ("absent.py:login", "without .py"),
         ("absent:login", "No module named 'absent'"),
         ("json:login", "no attribute 'login'"),
         ("json:decoder.NaN", "is a float, not a Limiter"),
