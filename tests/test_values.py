@@ -12,6 +12,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+import fastlimit
 from fastlimit import (
     Concurrency,
     Decision,
@@ -191,6 +192,10 @@ def test_named_policies_places_and_calendars_are_values():
     ]
     assert len(set(policies)) == len(policies)
     assert policies == pickle.loads(pickle.dumps(policies)) == eval(repr(policies))
+
+
+def test_the_types_for_annotations_are_exported():
+    assert {"Cost", "Key"} <= set(fastlimit.__all__) & set(dir(fastlimit))
 
 
 def test_kinds_of_policy_differ():

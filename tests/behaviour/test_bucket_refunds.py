@@ -33,14 +33,14 @@ def test_calls_in_flight_with_high_estimates_use_the_quota(make, clock):
     limiter, choose = make(TokenBucket("40000/minute")), random.Random(1)
     limiter.allow(cost=40_000)
     in_flight, used = [], 0
-    for step in range(1200):
+    for step in range(2400):
         clock.advance(0.1)
         while in_flight and in_flight[0][0] <= step:
             used += (real := choose.randint(100, 200))
             limiter.settle(heapq.heappop(in_flight)[2], real)
         while len(in_flight) < 20 and (hit := limiter.hit(cost=500)):
             heapq.heappush(in_flight, (step + choose.randint(10, 40), choose.random(), hit))
-    assert 0.9 * 80_000 < used <= 80_000
+    assert 0.95 * 160_000 < used <= 160_000
 
 
 @pytest.mark.parametrize("seed", range(5))
