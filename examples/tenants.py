@@ -2,6 +2,7 @@
 
     uvicorn examples.tenants:app --workers 4
     curl -i -H "Authorization: Bearer token-of-ada" localhost:8000/items
+    fastlimit reset examples.tenants:api --tuple user=acme user=bo  # lifts a ban
 
 Set STORE=redis://... to share the limits between hosts. Run as a script, it sends itself a few requests.
 """
