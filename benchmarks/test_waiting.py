@@ -12,7 +12,7 @@ import uvloop
 
 from benchmarks.contenders import HOUR, PLENTY
 from benchmarks.slow_link import slow_link
-from fastlimit import Concurrency, Limiter, ManualClock, Rate, SlidingLog, TokenBucket
+from fastlimit import Concurrency, Limiter, ManualClock, Rate, RedisStore, SlidingLog, TokenBucket
 from tests.helpers import in_threads
 from tests.redis.servers import Server
 
@@ -104,7 +104,8 @@ def test_an_uncontended_call(race, limiter, verb):
 def stores(tmp_path_factory):
     with Server() as server, slow_link(server.port, 0.02) as distant:
         shared = f"shared://{tmp_path_factory.mktemp('waiting')}"
-        yield {"memory": None, "a shared file": shared, "Redis": server.url, "Redis 20 ms away": distant}
+        near, far = (RedisStore(url, timeout=20) for url in (server.url, distant))  # A busy machine is not an outage.
+        yield {"memory": None, "a shared file": shared, "Redis": near, "Redis 20 ms away": far}
 
 
 def unused(times, rate):
@@ -153,6 +154,8 @@ LOG, BUCKET = SlidingLog("500/second"), TokenBucket("500/second", burst=25)
         ("memory", "a busy loop", BUCKET),
         ("memory", "a busy loop", LOG),
         ("Redis 20 ms away", "threads", BUCKET),
+        ("Redis", "a busy loop", LOG),
+        ("Redis 20 ms away", "threads", LOG),
         ("Redis 20 ms away", "asyncio", BUCKET),
         ("Redis 20 ms away", "asyncio", LOG),
     ],

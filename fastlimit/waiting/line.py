@@ -204,7 +204,8 @@ class Line:
         amount = self._asked_since(forecast) + self.costs[forecast.index] * place // max(size, place)
         # Callers with other keys may yet go to another line, and those with other numbers move at another pace.
         is_known = place == size and self.keys and self.backend and self.basis.version == self.version
-        likely = forecast.likely(amount)
+        is_alike = forecast.decision.policy == waiter.call.backend.policies[forecast.index]
+        likely = forecast.likely(amount) if is_alike else FOREVER
         return forecast.earliest(amount) if is_known else 0, likely if likely < FOREVER else 0
 
     def call_forward(self, now: int) -> None:

@@ -108,3 +108,18 @@ def test_overlapping_waits_that_fail_consume_nothing(clock, seed):
     assert not limiter._queue.lines
     assert limiter.peek(cost=(0, 1_000_000 - sum(spent)))
     assert not limiter.peek(cost=(0, 1_000_001 - sum(spent)))
+
+
+def test_retry_after_does_not_go_by_the_numbers_of_another_view(clock):
+    limiter = Limiter("1/hour", clock=clock)
+
+    async def main():
+        await limiter.aio.acquire()
+        ahead = asyncio.create_task(limiter.aio.acquire())
+        await asyncio.sleep(0)
+        with pytest.raises(RateLimitExceeded) as raised:
+            await limiter.using("100/hour").aio.acquire(timeout=1)
+        assert raised.value.retry_after == 3600
+        ahead.cancel()
+
+    asyncio.run(main())
