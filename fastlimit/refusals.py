@@ -5,11 +5,10 @@ It only ever refuses, so it cannot admit too much.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 from weakref import WeakValueDictionary
 
 from fastlimit._checks import SECOND
-from fastlimit._core import FOREVER, HIT, Decision, Terms, make_decision
+from fastlimit._core import HIT, Decision, Terms
 from fastlimit.backend import Backend, CallKeys, Costs
 from fastlimit.clock import reader
 from fastlimit.policies import Policy
@@ -31,8 +30,7 @@ class _Streak:
 
     def __init__(self) -> None:
         self.strikes: tuple[int, ...] = ()  # when the last ones came
-        # Until when it is repeated, its policy, limit and remaining, when its wait and its reset end, and its reason.
-        self.refusal: tuple[int, Any, int, int, int, int, Any] = 0, None, 0, 0, 0, 0, None
+        self.refusal: tuple[int, int, Decision] | None = None  # until when it is repeated, and when it came
 
 
 class _Streaks:
@@ -68,7 +66,8 @@ class RefusalsBackend(WrapperBackend):
     def allow(self, keys: CallKeys, costs: Costs) -> bool:
         if (known := self.streaks.get(keys)) and (streak := known.get((self.numbers, costs))):
             # Only a whole decision says for how long a refusal holds.
-            return self.now() >= streak.refusal[0] and self.decide(keys, costs, HIT).allowed
+            is_repeated = streak.refusal and self.now() < streak.refusal[0]
+            return not is_repeated and self.decide(keys, costs, HIT).allowed
         if allowed := self.inner.allow(keys, costs):
             self.streaks.pop(keys, None)
         else:
@@ -76,11 +75,10 @@ class RefusalsBackend(WrapperBackend):
         return allowed
 
     def try_decide(self, keys: CallKeys, costs: Costs, terms: Terms) -> Decision | None:
-        if (known := self.streaks.get(keys)) and (streak := known.get((self.numbers, costs))):
-            until, policy, limit, remaining, fits_at, reset_at, reason = streak.refusal
-            if (now := self.now()) < until and terms is HIT:
-                wait, reset = fits_at - now if fits_at else FOREVER, reset_at - now if reset_at > now else 0
-                return make_decision(policy, limit, remaining, wait, reset, 0, None, reason)
+        if (known := self.streaks.get(keys)) and (streak := known.get((self.numbers, costs))) and streak.refusal:
+            until, came_at, refusal = streak.refusal
+            if came_at <= (now := self.now()) < until and terms is HIT:
+                return refusal._after(now - came_at)
         return None
 
     def decide(self, keys: CallKeys, costs: Costs, terms: Terms) -> Decision:
@@ -148,9 +146,7 @@ class RefusalsBackend(WrapperBackend):
                 self._streak(keys, costs).strikes = (now,)
                 return
             strikes = streak.strikes = (*streak.strikes, now)[-_STRIKES:]
-            goes_on = streak.refusal[0] and asked_at < streak.refusal[0] + _SPAN_NS
+            goes_on = streak.refusal and asked_at < streak.refusal[0] + _SPAN_NS
             if goes_on or (len(strikes) == _STRIKES and now - strikes[0] <= _SPAN_NS):
-                wait = decision._wait_ns
-                times = 0 if wait == FOREVER else now + wait, now + decision._reset_ns
-                until = min(asked_at + wait, now + _SPAN_NS)
-                streak.refusal = until, decision.policy, decision.limit, decision.remaining, *times, decision.reason
+                # The caller's own decision will refer to this backend, and would keep its connections open.
+                streak.refusal = min(asked_at + decision._wait_ns, now + _SPAN_NS), now, decision._after(0)

@@ -112,6 +112,16 @@ cdef class Decision:
     def _delay_ns(self):
         return self.outcome.delay
 
+    def _after(self, uint64_t ns):
+        """A copy of a refusal, as it stands so much later. It is still a refusal."""
+        cdef Decision copy = Decision.__new__(Decision)
+        cdef Outcome* told = &copy.outcome
+        copy.policy, copy.outcome = self.policy, self.outcome
+        told.receipts, told.reset_after = NULL, told.reset_after - min(ns, told.reset_after)
+        if told.wait != NEVER:
+            told.wait -= min(ns, told.wait - 1)
+        return copy
+
     cdef tuple fields(self):
         cdef Outcome* told = &self.outcome
         return self.policy, told.limit, told.remaining, told.wait, told.reset_after, told.delay, None, self.reason
@@ -140,7 +150,7 @@ def make_decision(policy, limit, remaining, wait_ns, reset_ns, delay_ns, ticket=
     """For backends written in Python. A wait of 0 means allowed, and one of FOREVER that the cost can never fit."""
     cdef Decision decision = Decision.__new__(Decision)
     decision.policy, decision._ticket = policy, ticket
-    cdef int cause = 0 if reason is REASONS[0] else REASONS.index(reason)
+    cdef int cause = REASONS.index(reason)
     decision.outcome = Outcome(0, limit, remaining, wait_ns, reset_ns, delay_ns, 0, <Reason>cause, NULL)
     return decision
 
