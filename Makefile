@@ -16,10 +16,10 @@ demo: build
 
 build: $(VENV)/.built
 
-test: build $(VENV)/.has-test $(VENV)/.can-replay
+test: build $(VENV)/.has-test $(VENV)/.with-gil
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: build $(VENV)/.has-test $(VENV)/.can-replay $(VENV)/.has-lint
+lint: build $(VENV)/.has-test $(VENV)/.with-gil $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	PATH="$(BIN):$$PATH" cython-lint $(CYTHON)
@@ -32,7 +32,7 @@ lint: build $(VENV)/.has-test $(VENV)/.can-replay $(VENV)/.has-lint
 platforms: build $(VENV)/.has-cross
 	checks/platform/run $(VENV)
 
-bench: build $(VENV)/.has-test $(VENV)/.can-replay $(VENV)/.has-bench
+bench: build $(VENV)/.has-test $(VENV)/.with-gil $(VENV)/.has-bench
 	$(BIN)/python -m pytest benchmarks --benchmark-columns=median,iqr $(ARGS)
 
 # The docs' tables and pictures, from a fresh run.
@@ -55,9 +55,9 @@ $(VENV)/.built: $(CORE) pyproject.toml $(VENV)/.created
 	@$(call install,--editable .)
 	@touch $@
 
-# Polars has no wheel for free-threaded Python, where the tests of `replay` skip.
-$(VENV)/.can-replay: pyproject.toml $(VENV)/.created
-	@$(free_threaded) || $(call install,--group test-replay)
+# On free-threaded Python, the tests that need these skip.
+$(VENV)/.with-gil: pyproject.toml $(VENV)/.created
+	@$(free_threaded) || $(call install,--group test-with-gil)
 	@touch $@
 
 # Importing hiredis turns the GIL back on, so a free-threaded Python tests redis-py's own parser instead.

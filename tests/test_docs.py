@@ -27,6 +27,8 @@ def run(program, directory):
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run(page, tmp_path, request):
     code = "\n".join(python_blocks(page)).replace("://myapp", f"://{tmp_path.as_posix()}")
+    if "langchain_core" in code:
+        pytest.importorskip("langchain_core")
     if "redis://localhost:6379" in code:
         code = code.replace("redis://localhost:6379", request.getfixturevalue("redis_url"))
     (tmp_path / "page.py").write_text(code, encoding="utf-8")

@@ -7,10 +7,12 @@ from urllib.robotparser import RobotFileParser
 
 import pytest
 from celery.contrib.testing.worker import start_worker
-from langchain_core.language_models import FakeListChatModel
 
 from tests.outbound.upstream import Llm, serving, until
 from tests.test_docs import ROOT, python_blocks
+
+# The page is run as one program, which imports it.
+FakeListChatModel = pytest.importorskip("langchain_core.language_models").FakeListChatModel
 
 
 @pytest.fixture
