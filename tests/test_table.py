@@ -356,3 +356,32 @@ def test_heavy_keys_leave_room_for_everyone_in_the_default_store(clock, rate, cu
         assert limiter.allow(f"newcomer {call}")
         clock.advance(gap)
     assert limiter.stats().overflowed == 0
+
+
+@pytest.mark.parametrize("other", [TokenBucket("33.3/minute"), SlidingLog("1000/hour")], ids=repr)
+def test_a_fractional_rate_from_using_is_not_refused_for_room_while_the_table_grows(make_table, clock, other):
+    """Such a bucket needs a block, which the rebuild that finds one for the other policy must keep."""
+    plan, choose = make_table(TokenBucket("1/s"), type(other)("5/hour")), random.Random(1)
+    own = plan.using(TokenBucket("2.9/s"), other)
+    for _ in range(10_000):
+        clock.advance(0.01)
+        assert own.hit(choose.randrange(3000)).reason == "policy"
+
+
+@each_kind("leaky")
+def test_a_hit_through_using_is_refunded_after_several_updates(make_table, kind):
+    plan = make_table(kind("5/hour"))
+    own = plan.using(kind("9/hour"))
+    hit = own.hit(cost=5)
+    for count in (6, 7, 8):
+        plan.update(kind(f"{count}/hour"))
+    plan.settle(hit, 1)
+    assert own.peek().remaining == 8
+
+
+def test_updating_a_count_of_0_to_another_period_keeps_what_callers_have_spent(make_table):
+    plan = make_table(TokenBucket("0/minute"))
+    assert plan.using(TokenBucket("5/day")).allow(cost=5)
+    plan.update(TokenBucket("0/hour"))
+    assert not plan.using(TokenBucket("5/day")).allow()
+    assert not plan.allow()

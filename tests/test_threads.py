@@ -180,3 +180,21 @@ def test_a_child_forked_during_batches_and_rebuilds_has_a_whole_table(policy):
             assert os.wait()[1] == 0
         assert limiter.allow(-1000), "a child's hits reached the parent"
     """)
+
+
+def test_a_short_batch_with_times_rings_the_clock_safely_after_waiting_for_a_lock():
+    run_python("""
+        import threading, time
+        from fastlimit import Limiter, ManualClock
+
+        clock = ManualClock()
+        limiter, sleeper = Limiter("1000000000/s", clock=clock), Limiter("1/year", clock=clock)
+        sleeper.allow()
+        threading.Thread(target=sleeper.acquire, daemon=True).start()
+        while not clock._alarms:
+            time.sleep(0.001)
+        rival = threading.Thread(target=lambda: [limiter.allow_many([1] * 100_000) for _ in range(100)])
+        rival.start()
+        while rival.is_alive():
+            limiter.allow_many([1], at=[0])
+    """)

@@ -72,6 +72,7 @@ cdef struct Rule:  # All fields are words, so that a rule can be copied with ato
     uint64_t cut  # windows and logs: nothing that counted at `since` outlasts this
     uint64_t serial  # of the record, which changes if its id goes to another policy
     uint64_t updates  # of the record
+    uint64_t new_periods  # among those
 
 
 cdef inline State __fastcall unpack(Pair cell) noexcept nogil:

@@ -22,6 +22,7 @@ cdef enum:
     MAX_POLICIES = 64  # in a limiter
     TOPICS = 28  # In a file, a shard's lock is followed by this many counters of 16 bits; see topics.pxd.
     MAX_RECORDS = 255  # in a file; a policy's id is the number of its record, from 1, and a hold has 0
+    MAX_NEW_PERIODS = 255
     MAX_SHARES = 4096
     USUAL_SHARES = 64
     USUAL_SHARE = 4 << 20  # bytes; a rebuild copies at most one share, which bounds the longest call
@@ -74,7 +75,8 @@ cdef struct Numbers:  # of a policy, from one update to the next
     uint64_t count
     uint64_t period
     uint64_t limit  # A calendar's is its count, so it keeps its rule's `cut` here.
-    uint16_t ordinal  # among a limiter's policies that are alike in all else
+    uint8_t ordinal  # among a limiter's policies that are alike in all else
+    uint8_t new_periods  # how many of the updates changed the period, up to MAX_NEW_PERIODS
     uint16_t is_calendar
     uint32_t scope  # a digest of its key's name, or 0
 

@@ -6,7 +6,7 @@ from algorithms cimport dispatch
 from algorithms.rules cimport Rule, Slot
 from table cimport file_format, locks, sizing
 from table.locks cimport Caller
-from table.shards cimport Shard, Table, find, lock_of, shard_at, size_of, slot_at
+from table.shards cimport Shard, Table, algorithm_of, find, lock_of, shard_at, size_of, slot_at
 
 
 cdef inline bint count(Table* table, const Rule* rules, uint64_t* keys, uint64_t* size, Caller* caller) noexcept nogil:
@@ -28,14 +28,14 @@ cdef inline bint is_first_in_use(const Table* table, const Rule* rules, const Sh
     """Whether this is the first of its key's slots, in the order of the policies, that is not blank."""
     cdef uint64_t earlier, policy = sizing.policy_of(table, rules, slot)
     cdef Slot* other
-    if policy == table.policy_count or rules[policy].is_global or not in_use(&rules[policy], shard, slot):
+    if policy == table.policy_count or rules[policy].is_global or not in_use(table, shard, slot):
         return False
     for earlier in range(policy):
         other = find(shard, slot.fingerprint >> 8 << 8, &rules[earlier])
-        if other and rules[earlier].key == rules[policy].key and in_use(&rules[earlier], shard, other):
+        if other and rules[earlier].key == rules[policy].key and in_use(table, shard, other):
             return False
     return True
 
 
-cdef inline bint in_use(const Rule* rule, const Shard* shard, const Slot* slot) noexcept nogil:
-    return dispatch.idle_at(rule.algorithm, slot, <char*>shard.region) != 0
+cdef inline bint in_use(const Table* table, const Shard* shard, const Slot* slot) noexcept nogil:
+    return dispatch.idle_at(algorithm_of(table, slot), slot, <char*>shard.region) != 0

@@ -161,7 +161,10 @@ cdef inline uint64_t copy_slots(
         slots += 1
         if not dispatch.block_order(algorithm, source):
             continue
-        order = 0 if is_idle else sizing.kept_order(table, old, source, sieve)
+        if unlikely(is_idle):
+            order = sizing.idle_order(table, old, source, sieve)
+        else:
+            order = sizing.kept_order(table, old, source, sieve)
         if unlikely(order >= plan.top_order) and dispatch.can_shrink(algorithm):
             coarsened += order > plan.top_order or not plan.top_blocks
             order = plan.top_order if plan.top_blocks else sizing.next_order(plan.top_order)

@@ -49,7 +49,7 @@ cdef inline bint is_closed(const Rule* rule) noexcept nogil:
 
 cdef inline Numbers numbers_of(const Rule* rule, uint64_t ordinal) noexcept nogil:
     cdef uint64_t limit = rule.cut if rule.is_calendar else rule.limit
-    return Numbers(0, 0, 0, rule.count, rule.record_period, limit, ordinal, rule.is_calendar, rule.scope)
+    return Numbers(0, 0, 0, rule.count, rule.record_period, limit, ordinal, 0, rule.is_calendar, rule.scope)
 
 
 cdef inline uint64_t limit_in(const Numbers* numbers) noexcept nogil:
@@ -67,6 +67,7 @@ cdef inline void follow(Rule* rule, const Numbers* numbers) noexcept nogil:
         rule.count, rule.period, rule.limit = numbers.count, numbers.period, limit_in(numbers)
         rule.is_calendar, rule.ends = numbers.is_calendar, 0
     rule.updates, rule.since, rule.record_period = numbers.updates, numbers.since, numbers.period
+    rule.new_periods = numbers.new_periods
     rule.cut = expiry_after(numbers.period, rule.segments, numbers.since)
     if numbers.is_calendar:  # The updater named a boundary, which may have passed before the update began.
         rule.cut = numbers.limit if numbers.limit > numbers.since else NEVER

@@ -61,7 +61,7 @@ cdef inline uint64_t key_idle_at(const Table* table, const Rule* rules, const Sh
         for policy in range(table.policy_count):
             other = find(shard, key, &rules[policy])
             if other:
-                latest = max(latest, dispatch.idle_at(rules[policy].algorithm, other, <char*>shard.region))
+                latest = max(latest, dispatch.idle_at(algorithm_of(table, other), other, <char*>shard.region))
     return latest
 
 
@@ -101,6 +101,15 @@ cdef inline uint64_t __fastcall kept_order(
     return order
 
 
+cdef inline uint64_t idle_order(
+    const Table* table, const Shard* shard, const Slot* slot, const Sieve* sieve
+) noexcept nogil:
+    """An idle slot loses its block, unless it is a bucket that is about to be charged and may need its notes."""
+    if not is_deciding(slot, sieve):
+        return 0
+    return dispatch.least_order(algorithm_of(table, slot), slot, <char*>shard.region, sieve.now)
+
+
 cdef inline void take_survey(
     Survey* survey, const Table* table, const Shard* shard, uint64_t slots, const Sieve* sieve
 ) noexcept nogil:
@@ -119,9 +128,11 @@ cdef inline void take_survey(
             order = kept_order(table, shard, slot, sieve)
             survey.kept.heap += block_bytes(order)
             survey.blocks[order] += dispatch.can_shrink(algorithm_of(table, slot))
-        elif not is_deciding(slot, sieve):
-            if key_idle_at(table, sieve.rules, shard, slot) <= sieve.cutoff:
-                continue
+        elif is_deciding(slot, sieve):
+            survey.kept.heap += block_bytes(idle_order(table, shard, slot, sieve))
+        elif key_idle_at(table, sieve.rules, shard, slot) <= sieve.cutoff:
+            continue
+        else:
             survey.idle_slots += 1
         # A global budget is always in the sample, and its slot is never one that a newcomer can have.
         if survey.kept.slots < SAMPLE_KEYS * table.policy_count and not is_deciding(slot, sieve):

@@ -13,7 +13,7 @@ from algorithms.rules cimport Rule, Slot
 from base.arithmetic cimport NEVER
 from base.atomics cimport add_to, load, order_loads, store
 from table cimport locks, rebuild, records
-from table.file_format cimport MAX_POLICIES, MAX_RECORDS, Numbers, Record
+from table.file_format cimport MAX_NEW_PERIODS, MAX_POLICIES, MAX_RECORDS, Numbers, Record
 from table.locks cimport Caller
 from table.shards cimport Shard, Table, is_current, lock_of, read_clock, rules_of, shard_at, slot_at
 from table.sizing cimport Need, Sieve
@@ -96,6 +96,9 @@ cdef inline void stage(Table* table, const Rule* rule, const Rule* new, uint64_t
     order_loads()
     cdef Numbers staged = records.numbers_of(&new[policy], records.ordinal_of(new, policy))
     staged.version, staged.updates, staged.since = version, updates, NEVER
+    cdef const Numbers* old = &record.numbers[rule.updates % 2]
+    cdef bint is_new_period = staged.period != old.period or staged.is_calendar != old.is_calendar
+    staged.new_periods = old.new_periods + (is_new_period and old.new_periods < MAX_NEW_PERIODS)
     numbers[0] = staged
     record.mixed = False
 

@@ -5,6 +5,7 @@ from libc.string cimport memset
 from algorithms cimport dispatch
 from algorithms.rules cimport Receipt, Rule
 from base.arithmetic cimport NEVER
+from table.file_format cimport MAX_NEW_PERIODS
 
 
 cdef int read_rule(given, tuple names, Rule* rule) except -1:
@@ -20,6 +21,15 @@ cdef int read_rule(given, tuple names, Rule* rule) except -1:
         rule.scope = crc32(per.encode()) or 1
     dispatch.prepare(rule)
     return 0
+
+
+cdef bint may_have_moved_hits(const Rule* old, const Rule* new) noexcept:
+    """Updates do not convert a caller's own bucket, and move a window's or a log's hits only to fit another period."""
+    if dispatch.is_bucket(old.algorithm):
+        return not old.is_own
+    if old.period != old.record_period or old.is_calendar != new.is_calendar:
+        return True
+    return old.new_periods != new.new_periods or new.new_periods == MAX_NEW_PERIODS
 
 
 @cython.final
@@ -42,7 +52,7 @@ cdef class PolicyVersion:
         cdef const Rule* new
         for policy in range(len(self.policies)):
             old, new = self.rule(policy), self.successor.rule(policy)
-            if new.serial != old.serial or new.updates - old.updates > 1:
+            if new.serial != old.serial or (new.updates - old.updates > 1 and may_have_moved_hits(old, new)):
                 # The policy changed again before this process read it, so this hit cannot be converted or refunded.
                 memset(&receipts[policy], 0, sizeof(Receipt))
             elif new.updates != old.updates:

@@ -56,13 +56,12 @@ cdef class SharedTable(TableBase):
     cdef uint64_t mapped
     cdef bytes identity
     cdef bytes path
-    cdef tuple built_with
 
     def __cinit__(
         self, tuple policies not None, ManualClockBase clock, bint admit_when_full, path, hooks, bytes identity not None
     ):
         self.configure(policies, clock, admit_when_full, path, hooks)
-        self.identity, self.path, self.built_with, self.table.parallel = identity, os.fsencode(path), policies, True
+        self.identity, self.path, self.table.parallel = identity, os.fsencode(path), True
 
     def __dealloc__(self):
         if self.memory.handle.path:

@@ -51,7 +51,7 @@ cdef class TableBase:
     cdef PolicyVersion version
     cdef ManualClockBase clock
     cdef object label, hooks
-    cdef tuple names
+    cdef tuple names, built_with
     cdef Memory memory
 
     def __dealloc__(self):
@@ -63,7 +63,7 @@ cdef class TableBase:
         if not 0 < len(policies) <= MAX_POLICIES:
             raise ValueError(f"a limiter takes 1 to {MAX_POLICIES} policies, not {len(policies)}")
         self.clock, self.label, self.hooks, table.policy_count = clock, label, hooks, len(policies)
-        self.names, table.memory = hooks.names_of(policies), &self.memory
+        self.names, self.built_with, table.memory = hooks.names_of(policies), policies, &self.memory
         self.make_rules(policies)
         for policy in range(table.policy_count):
             global_policies += table.rules[0][policy].is_global != 0
@@ -292,6 +292,7 @@ cdef class TableBase:
             else:
                 with nogil:
                     batch.done = batches.run(&self.table, &batch.work, batch.done, stop, &caller)
+            locks.restore_gil(&caller)
             if batch.work.times:
                 self.clock.ring()
             if self.finish(batch.done == stop, &caller) or not self.turn_calendars(&caller):

@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from algorithms.rules cimport Rule
+from table cimport records
 
 
 @cython.final
@@ -25,6 +26,8 @@ cdef class TableView(TableBase):
         for policy in range(self.table.policy_count):
             rule, theirs = &self.table.rules[0][policy], version.rule(policy)
             rule.is_own, rule.serial, rule.record_period = True, theirs.serial, theirs.record_period
+            if records.is_closed(theirs):  # The counts are then in another record, which no update of this one moves.
+                rule.record_period = self.parent.built_with[policy].rate.period_ns
         # A count of 0 looks at no state, but the lock-free path would.
         self.table.lock_free &= self.table.rules[0].count != 0
         self.start(policies)

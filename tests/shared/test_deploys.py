@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from fastlimit import FixedWindow, Limiter, ManualClock, SharedStore, StoreError, TokenBucket
+from fastlimit import Concurrency, FixedWindow, Limiter, ManualClock, SharedStore, StoreError, TokenBucket
 from tests.helpers import each_kind
 from tests.shared.processes import fork, join, until_killed
 
@@ -128,3 +128,29 @@ def test_records_of_policies_that_are_gone_are_reused(tmp_path):
     assert [owing.allow(), idle.allow(), idle.allow(), build("1/day").allow()] == [False, True, False, False]
     with pytest.raises(StoreError, match="16 policies"):
         all(build(f"1/{period}s").allow() for period in range(1, 100))
+
+
+def test_a_pause_survives_the_reuse_of_records(tmp_path):
+    clock = ManualClock(1.8e9)
+
+    def build(*policies):
+        return Limiter(*policies, name="api", store=SharedStore(tmp_path, max_bytes=2**13), clock=clock)
+
+    def deploy_often():
+        for period in range(1, 40):
+            assert build(TokenBucket(f"1/{period}s"), TokenBucket(f"1/{period + 100}s")).allow()
+            clock.advance(1000)
+
+    build("1/day").pause("bob", seconds=10**6)
+    join(fork(deploy_often))
+    assert build("1/day").hit("bob").reason == "paused"
+
+
+def test_a_place_is_released_after_updates_of_its_count_that_this_process_never_saw(build):
+    worker, tuner = build(Concurrency(1, timeout=60)), build(Concurrency(1, timeout=60))
+    tuner.update(Concurrency(1, timeout=600))
+    hit = worker.hit()
+    for count in (*range(2, 300), 1):
+        tuner.update(Concurrency(count, timeout=600))
+    worker.release(hit)
+    assert tuner.hit()
