@@ -1,6 +1,7 @@
 """Waiting."""
 
 import asyncio
+import gc
 import multiprocessing
 import operator
 import statistics
@@ -176,6 +177,15 @@ def test_saturated_by_processes(record, stores, store, policy):
     record(work, unused(times, 500), {}, unit="%", target=2)
 
 
+@pytest.fixture
+def no_collector():
+    """As in timeit. With 50,000 tasks, where a full collection happens to fall would decide the result."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collector")
 @pytest.mark.parametrize("store", ["a shared file", "Redis"])
 def test_idle_keys_and_a_release_from_elsewhere(record, stores, store):
     """A second limiter of the same name has its own waiters, as another process's would."""
@@ -194,7 +204,7 @@ def test_idle_keys_and_a_release_from_elsewhere(record, stores, store):
             waiters += [asyncio.create_task(ours.aio.acquire(key)) for key in some.tolist()]
         while await busy(0.3) > 20:
             pass
-        record(f"A core's time for 50,000 waiting keys, {store}", await busy(2), {}, unit="%", target=2)
+        record(f"A core's time for 50,000 waiting keys, {store}", await busy(1.5), {}, unit="%", target=2)
         delays = []
         for key in range(20):
             await asyncio.sleep(key * 0.002)
@@ -207,6 +217,7 @@ def test_idle_keys_and_a_release_from_elsewhere(record, stores, store):
     asyncio.run(main())
 
 
+@pytest.mark.usefixtures("no_collector")
 @pytest.mark.parametrize("ending", ["grant", "cancellation"])
 def test_a_crowd(record, ending):
     async def per_task(size):
