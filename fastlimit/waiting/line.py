@@ -25,6 +25,11 @@ def line_name(call: Call, policy: Policy) -> LineName:
     return (policy.per, call.keys[call.backend.names.index(policy.per)]) if policy.per_key else GLOBAL
 
 
+def pause_line_name(call: Call) -> LineName:
+    """A pause is on the caller's own key, even if every policy is global."""
+    return call.backend.names[0], call.keys[0]
+
+
 class Mark(NamedTuple):
     """How a line stood when a waiter asked the store."""
 
@@ -37,6 +42,7 @@ class Waiter:
     __slots__ = (
         "answer",
         "call",
+        "concerns",
         "due",
         "grant",
         "has_left",
@@ -56,6 +62,9 @@ class Waiter:
     def __init__(self, call: Call, sleeper: Sleeper, rank: int) -> None:
         self.call, self.sleeper, self.rank = call, sleeper, rank
         self.names = tuple({line_name(call, policy): None for policy in compress(call.backend.policies, call.costs)})
+        self.concerns = self.names  # the lines that may hold it up
+        if self.names == (GLOBAL,) and not any(policy.per_key for policy in call.backend.policies):
+            self.concerns = pause_line_name(call), GLOBAL
         self.lines: list[Line] = []  # that it stands in
         self.marks: dict[Line, Mark] = {}  # at its last ask, for each line that concerned it
         self.home: Line | None = None  # the one of them that holds it up

@@ -172,7 +172,7 @@ class WaitQueue(WaitQueueBase):
     def _lines_for(self, waiter: Waiter) -> list[Line]:
         """Those that it stands in come first."""
         lines = waiter.lines[:]
-        for name in waiter.names:
+        for name in waiter.concerns:
             if (line := self.lines.get(name)) and line not in lines:
                 lines.append(line)
         return lines

@@ -10,7 +10,7 @@ from fastlimit.errors import RateLimitExceeded
 from fastlimit.policies import Algorithm
 from fastlimit.waiting.claims import Claim, Claimant
 from fastlimit.waiting.forecast import Forecast, lacks_places, least_wait
-from fastlimit.waiting.line import Line, LineName, Waiter, line_name
+from fastlimit.waiting.line import Line, LineName, Waiter, line_name, pause_line_name
 from fastlimit.waiting.queue import Hold, WaitQueue
 from fastlimit.waiting.sleepers import Sleep, Sleeper
 from fastlimit.waiting.spacing import LATE_NS
@@ -209,10 +209,9 @@ class Wait:
             return 0
 
     def _holder(self, refusal: Decision) -> LineName:
-        """A pause is on the caller's own key, even if every policy is global."""
         call = self.waiter.call
         if refusal.reason == "paused" and not refusal.policy.per_key:
-            return call.backend.names[0], call.keys[0]
+            return pause_line_name(call)
         return line_name(call, refusal.policy)
 
     def _exceeded(self, wait_ns: int) -> RateLimitExceeded:

@@ -123,3 +123,18 @@ def test_retry_after_does_not_go_by_the_numbers_of_another_view(clock):
         ahead.cancel()
 
     asyncio.run(main())
+
+
+def test_a_paused_keys_waiters_keep_their_order_when_every_policy_is_global(clock):
+    limiter = Limiter(SlidingLog("1/hour", per_key=False), clock=clock)
+
+    async def main():
+        limiter.pause("key", seconds=1)
+        first = asyncio.create_task(limiter.aio.acquire("key"))
+        await asyncio.sleep(0)
+        clock.advance(1)
+        with pytest.raises(RateLimitExceeded):
+            await limiter.aio.acquire("key", timeout=1)
+        assert await first
+
+    asyncio.run(main())
