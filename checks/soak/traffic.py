@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 
 from fastlimit import (
     Concurrency,
@@ -26,6 +27,7 @@ def policy_lists(count):
     return [*([kind(rate)] for kind in kinds), [rate, TokenBucket("1000000/s", per_key=False)]]
 
 
+@cache  # `using` remembers thousands of arguments, and filling that up would look like a leak.
 def tenant_policies(count):
     by_org = TokenBucket(f"{count}/{count + 15}ms", per="org")
     return (
