@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from fastlimit._checks import SECOND, whole
 from fastlimit._core import FOREVER, Batch, Decision, LockTimeout, TableBase, TableView, Terms, now_ns
@@ -54,18 +55,23 @@ def check_table_options(max_bytes: int, when_full: WhenFull) -> None:
 class TableBackend(Backend):
     """The async verbs let the loop run while a lock is taken, and between the slices of a batch."""
 
-    __slots__ = ("spans_processes", "table")
+    __slots__ = ("_views", "spans_processes", "table")
 
     def __init__(self, table: TableBase, clock: ManualClock | None, *, spans_processes: bool = False) -> None:
         super().__init__(table.policies, clock, direct=table)
         self.table, self.spans_processes = table, spans_processes
+        self._views: WeakValueDictionary[int, TableBackend] | None = None
 
     @property
     def policies(self) -> tuple[Policy, ...]:
         return self.table.policies
 
     def using(self, policies: tuple[Policy, ...]) -> "TableBackend":
-        return TableBackend(TableView(self.table, policies), self.clock, spans_processes=self.spans_processes)
+        view = TableBackend(TableView(self.table, policies), self.clock, spans_processes=self.spans_processes)
+        if self._views is None:
+            self._views = WeakValueDictionary()
+        self._views[id(view)] = view
+        return view
 
     def decide(self, keys: CallKeys, costs: Costs, terms: Terms) -> Decision:
         decision = self.table.decide(keys, costs, terms, terms.block_ns)
@@ -137,6 +143,9 @@ class TableBackend(Backend):
 
     def update(self, policies: tuple[Policy, ...]) -> None:
         self.table.update(policies)
+        for reference in self._views.valuerefs() if self._views else ():
+            if view := reference():
+                _ = view.policies  # Its hits can be refunded only across updates that it has read.
 
     def stats(self) -> tuple[int, int, int]:
         return self.table.stats()

@@ -373,8 +373,8 @@ def test_a_hit_through_using_is_refunded_after_several_updates(make_table, kind)
     plan = make_table(kind("5/hour"))
     own = plan.using(kind("9/hour"))
     hit = own.hit(cost=5)
-    for count in (6, 7, 8):
-        plan.update(kind(f"{count}/hour"))
+    for rate in ("6/hour", "7/day", "8/hour"):
+        plan.update(kind(rate))
     plan.settle(hit, 1)
     assert own.peek().remaining == 8
 
