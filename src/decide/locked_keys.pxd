@@ -173,7 +173,7 @@ cdef inline bint __fastcall is_past_calendar(
     for policy in range(policies):
         if unlikely(locked.now >= load(&locked.rules[policy].ends)):
             if caller:
-                caller.needs_calendar = True
+                caller.past_calendar = max(locked.now, 1ULL)
             return True
     return False
 

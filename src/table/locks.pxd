@@ -29,7 +29,7 @@ cdef struct Caller:
     bint overflowed  # a table with no room for a new key
     bint coarsened  # one with no room for a block
     bint out_of_records
-    bint needs_calendar  # a time past the last boundary that Python has named
+    uint64_t past_calendar  # a time past the last boundary that Python has named, or 0
     bint stalled  # a lock whose holder is stopped or hung
     int error  # an errno that concerns this process alone
 
@@ -50,7 +50,7 @@ cdef enum:
 
 
 cdef inline Caller new_caller(uint64_t block_ns, bint has_gil) noexcept nogil:
-    return Caller(block_ns, has_gil, NULL, False, False, False, False, False, 0)
+    return Caller(block_ns, has_gil, NULL, False, False, False, 0, False, 0)
 
 
 cdef inline uint64_t handed_over() noexcept nogil:

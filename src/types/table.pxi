@@ -121,7 +121,7 @@ cdef class TableBase:
             raise self.hooks.error(f"{self.label} is locked by a process that is stopped or hung; resume or kill it")
         if caller.out_of_records:
             raise self.hooks.error(f"{self.label} holds counts for {self.table.shape.records} policies, and no more")
-        if not finished and caller.block_ns and not caller.needs_calendar:
+        if not finished and caller.block_ns and not caller.past_calendar:
             raise LockTimeout
         if caller.overflowed and compare_and_swap(&self.table.memory.warned_of_keys, 0, 1):
             fate = "admitted uncounted" if self.table.admit_when_full else "refused"
@@ -133,16 +133,14 @@ cdef class TableBase:
     cdef bint turn_calendars(self, Caller* caller) except -1:
         """If the call stopped at a calendar's boundary, name the next one, and return whether to go on."""
         cdef uint64_t ends[MAX_POLICIES]
-        if not caller.needs_calendar:
+        cdef uint64_t now = caller.past_calendar  # A shard's time may be ahead of the clock's.
+        if not now:
             return False
-        caller.needs_calendar = False
+        caller.past_calendar = 0
         cdef PolicyVersion version = self.latest_version()
         for index, policy in enumerate(version.policies):
-            ends[index] = self.window_end(policy) if version.rule(index).is_calendar else NEVER
+            ends[index] = self.hooks.window_end(policy, now) if version.rule(index).is_calendar else NEVER
         return self.finish(update.turn_calendars(&self.table, version.number, ends, caller), caller)
-
-    cdef uint64_t window_end(self, policy) except 0:
-        return self.hooks.window_end(policy, read_clock(&self.table, True))
 
     @cython.final
     cdef Verdict decide_locked(self, Request request, Outcome* outcome, uint64_t block_ns) except? UNDECIDED:
@@ -382,7 +380,7 @@ cdef class TableBase:
         cdef PolicyVersion before = self.refreshed()
         for index, policy in enumerate(policies):
             if rules[index].is_calendar and rules[index].period != before.rule(index).period:
-                rules[index].cut = self.window_end(policy)
+                rules[index].cut = self.hooks.window_end(policy, read_clock(&self.table, True))
         with nogil:
             finished = update.announce(&self.table, rules, &caller)
         self.finish(finished, &caller)

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from fastlimit import Concurrency, FixedWindow, Limiter, SharedStore, SlidingLog, TokenBucket
+from fastlimit import Concurrency, FixedWindow, Limiter, ManualClock, SharedStore, SlidingLog, TokenBucket
 from tests.shared.processes import fork, join, until_killed
 
 USERS, ORGS, WORKERS = 40, 4, 4
@@ -174,3 +174,10 @@ def test_using_opens_nothing(shared):
     views = [plan.using(f"{count}/hour") for count in range(1, 2000)]
     assert all(view.allow() for view in views)
     assert len(os.listdir("/dev/fd")) <= before
+
+
+@pytest.mark.timeout(20, method="thread")
+def test_a_calendar_goes_on_in_a_file_whose_time_is_ahead_of_the_clock(shared):
+    policy = FixedWindow("2/day", aligned=True)
+    assert shared(policy, clock=ManualClock(time.time() + 10**7)).allow()
+    assert [shared(policy).allow() for _ in range(2)] == [True, False]
