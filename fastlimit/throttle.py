@@ -27,8 +27,12 @@ def _decorate(throttle: Throttle, function: Callable[..., Any]) -> Callable[...,
         return limiter.throttle(key=own_key, cost=own_cost, timeout=timeout)
 
     def holding(*args: Any, **kwargs: Any) -> Any:
-        with block(args, kwargs):
+        own = block(args, kwargs)
+        try:  # On Python 3.14, Ctrl-C can come between a `with` statement's __enter__ and its body.
+            own.__enter__()
             return function(*args, **kwargs)
+        finally:
+            own.__exit__(None, None, None)
 
     async def holding_async(*args: Any, **kwargs: Any) -> Any:
         async with block(args, kwargs) if keyed or weighed else throttle:

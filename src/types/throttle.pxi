@@ -1,5 +1,5 @@
 # A `with` or `async with` block around `acquire`. Compiled code is not interrupted by signals, so Ctrl-C cannot come
-# between a place and the block that is to release it.
+# between taking a place and keeping it for `__exit__`.
 
 from functools import partial
 

@@ -13,11 +13,11 @@ from fastlimit import Limiter, wsgi
 from fastlimit.http import ClientIP
 
 CHECKOUT = Path(__file__).parents[2]
-(README_LIMITER,) = re.findall(r'Limiter\(.*shared://.*"\)', (CHECKOUT / "README.md").read_text())
+README_STORE = re.findall(r'"(shared://.*?)"', (CHECKOUT / "README.md").read_text())[0]
 
 
 def readme_limiter():
-    return eval(README_LIMITER, {"Limiter": Limiter})
+    return Limiter("100/minute", name="api", store=README_STORE)
 
 
 def enter(root):

@@ -135,7 +135,9 @@ def test_kills_while_creating_the_file(tmp_path):
 
     choose = random.Random(1)
     for _ in range(100):
+        before = progress[:]
         with until_killed(work):
-            time.sleep(choose.uniform(0.002, 0.008))
+            while progress[:] == before:
+                time.sleep(0.001)
+            time.sleep(choose.uniform(0, 0.006))
         assert list(create(int.from_bytes(progress)).allow_many(["new", "new"]))[1] is False
-    assert int.from_bytes(progress) > 0

@@ -1,4 +1,4 @@
-"""The README's example as people deploy it: gunicorn's workers, in a container, with no privileges, being killed."""
+"""The README's store as people deploy it: gunicorn's workers, in a container, with no privileges, being killed."""
 
 import os
 import random
