@@ -74,7 +74,7 @@ def test_reset_and_clear_lift_it_but_an_update_does_not(make):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("own", [[], ["5/s"]])
+@pytest.mark.parametrize("own", [[], ["5/s"], [SlidingLog("9/s", per_key=False)]])
 def test_it_never_stops_a_global_budget_for_others(make, own):
     limiter = make(TokenBucket("5/s", per_key=False), *own)
     limiter.allow("ann")
