@@ -167,7 +167,7 @@ def test_the_servers_clock_gives_permits_back(server, kind):
     limiter.acquire()
     assert time.time() - start >= first.reset_after > 0
     eventually(lambda: not server.client.keys("*:a:*"))  # The watcher's ring has another name, and lasts longer.
-    assert all(server.client.pttl(name) != -1 for name in server.client.keys())
+    assert all(server.client.pttl(name) != -1 for name in server.client.keys("*"))
 
 
 def test_on_a_manual_clock_keys_live_an_hour(server, clock):
