@@ -37,7 +37,8 @@ def load_and_kill(url, script, master, served):
             assert wrk.poll() is None, "the clients did not use up their limits within the minute"
             before = served.sum()
             time.sleep(0.4)
-            workers = subprocess.check_output(["pgrep", "--parent", master]).split()
+            # pgrep hangs if a sanitizer is preloaded.
+            workers = subprocess.check_output(["pgrep", "--parent", master], env={"PATH": os.environ["PATH"]}).split()
             os.kill(int(choose.choice(workers)), signal.SIGKILL)
             kills += 1
         wrk.send_signal(signal.SIGINT)
