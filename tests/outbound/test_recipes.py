@@ -7,6 +7,7 @@ from urllib.robotparser import RobotFileParser
 
 import pytest
 from celery.contrib.testing.worker import start_worker
+from celery.signals import setup_logging
 
 from tests.outbound.upstream import Llm, serving, until
 from tests.test_docs import ROOT, python_blocks
@@ -60,6 +61,7 @@ def test_celery_tasks_that_must_wait_go_back_to_the_queue(page, echo):
     page.app.conf.update(
         broker_url="memory://", result_backend="cache+memory://", broker_transport_options={"polling_interval": 0.02}
     )
+    setup_logging.connect(lambda **_: None, weak=False)  # Otherwise Celery silences later tests' warnings.
     with start_worker(page.app, perform_ping_check=False, shutdown_timeout=60):
         start = time.monotonic()
         results = [page.notify.delay(url) for url in (echo.url(("Retry-After", "1"), status=429), echo.url())]
