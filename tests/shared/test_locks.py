@@ -235,11 +235,14 @@ def test_a_waiter_that_was_frozen_with_the_holder_does_not_blame_it(shared):
 def test_a_crowd_on_one_key_is_served_and_not_reported_as_hung(shared, way):
     size = 128
     limiter, rounds, keys = shared("100/10ms"), shared_numbers(size), np.zeros(1000, int)
-    start = time.monotonic() + 1
+    arrived = shared_numbers(size)
 
     def work(member):
-        time.sleep(max(start - time.monotonic(), 0))
-        while time.monotonic() < start + 3 or not rounds.all():
+        arrived[member] = 1
+        while not arrived.all():  # A busy crowd would leave no CPU for forking the rest.
+            time.sleep(0.2)
+        end = time.monotonic() + 3
+        while time.monotonic() < end or not rounds.all():
             limiter.allow_many(keys)  # which releases the GIL
             rounds[member] += 1
 
@@ -247,7 +250,7 @@ def test_a_crowd_on_one_key_is_served_and_not_reported_as_hung(shared, way):
     if way == "threads":
         in_threads(*jobs)
     else:
-        for pid in [fork(job, 30) for job in jobs]:
+        for pid in [fork(job) for job in jobs]:
             join(pid)
     assert rounds.all()
 
