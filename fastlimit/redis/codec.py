@@ -85,10 +85,10 @@ class Codec:
 
     def command(self, request: Request, seeds: Sequence[bytes] = ()) -> bytes:
         hour = (self.now() + self.skew) // _HOUR if self.has_calendar else 0
-        if seeds or request.hit or self.clock:
+        if seeds or request.hit or request.rank or self.clock:  # No two waits have the same rank.
             start, end = self._arguments(request, seeds, hour)
         else:
-            call = request.verb, request.costs, request.max_delay_ns, request.rank, hour
+            call = request.verb, request.costs, request.max_delay_ns, hour
             start, end = self.arguments.get(call) or _remember(self.arguments, call, self._arguments(request, (), hour))
         if len(request.keys) > 1:
             labels = list(map(label_of, request.keys))
